@@ -1,0 +1,1 @@
+"""Measures: what ran when, and what it cost. Draws no conclusions."""

@@ -1,0 +1,55 @@
+"""The options and the writing that several subcommands share."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stepwatch._errors import InputError
+
+if TYPE_CHECKING:
+    from stepwatch._model import Report
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page that works offline")
+
+
+def check(*paths: Path | None) -> None:
+    """Before long work, so that a typing mistake does not cost its result."""
+    for path in filter(None, paths):
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(
+                f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
+            )
+        if path.suffix in (".py", ".stepwatch"):
+            raise InputError(f"will not write a report over {path}. Is the name of the output file missing?")
+
+
+def write_text(path: Path, content: str) -> None:
+    try:
+        path.write_text(content, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}.") from None
+
+
+def write_json(path: Path | None, data: dict[str, Any]) -> None:
+    if path:
+        write_text(path, json.dumps(data, indent=1, allow_nan=False) + "\n")
+
+
+def write(report: Report, arguments: argparse.Namespace) -> None:
+    write_json(arguments.json, report.to_dict())
+    if arguments.html:
+        from stepwatch._render import page
+
+        write_text(arguments.html, page.render(report))

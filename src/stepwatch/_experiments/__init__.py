@@ -1,0 +1,1 @@
+"""Tools that run code in order to measure it: timer, bench, sweep and tune."""

@@ -1,0 +1,1 @@
+"""Starts the user's command with recording switched on."""

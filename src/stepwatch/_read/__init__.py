@@ -1,0 +1,1 @@
+"""Turns files into columns: recordings, profiler traces and GPU logs."""

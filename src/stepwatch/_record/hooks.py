@@ -1,0 +1,245 @@
+"""The places in torch where the recorder is called. Nothing here touches an object of the user's."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from time import perf_counter_ns
+from types import CodeType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+from stepwatch import _format as fmt
+
+if TYPE_CHECKING:
+    from stepwatch._record.session import Session
+
+_frame = sys._getframe
+
+
+def hide_frame(error: BaseException) -> None:
+    """Take a wrapper's frame out of a traceback, just before a bare `raise`."""
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+class Hooks:
+    """Each hook does nothing while torch.compile traces it, so that it adds no graph break and no guard."""
+
+    def __init__(self, torch: Any, session: Session) -> None:
+        self.session = session  # replaced in a forked child
+        self._torch = torch
+        self._undo: list[Callable[[], None]] = []
+        self._compiling = torch.compiler.is_dynamo_compiling
+        self._hook_loaders()
+        self._hook_backward()
+        self._hook_optimizers()
+        self._hook_graph_capture()
+        self._hook_state_changes()
+        _hide_from_compiler(torch)
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def patch(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        original = vars(owner).get(name)
+        if original is None:
+            return
+        function = original.__func__ if isinstance(original, staticmethod) else original
+        wrapper: Any = functools.wraps(function)(make(function))
+        installed = staticmethod(wrapper) if isinstance(original, staticmethod) else wrapper
+        setattr(owner, name, installed)
+        # Someone may have wrapped ours since. It then stays, and does nothing.
+        self._undo.append(lambda: setattr(owner, name, original) if vars(owner).get(name) is installed else None)
+
+    def _after(self, owner: Any, name: str, event: str) -> None:
+        """Tell the session once a rarely used function has returned."""
+        compiling = self._compiling
+
+        def make(original: Any) -> Any:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    result = original(*args, **kwargs)
+                except BaseException as error:
+                    hide_frame(error)
+                    raise
+                if not compiling():
+                    self.session.tell(event, _frame(1), args, kwargs)
+                return result
+
+            return wrapper
+
+        self.patch(owner, name, make)
+
+    def _hook_loaders(self) -> None:
+        loaders = self._torch.utils.data.dataloader
+        compiling = self._compiling
+
+        def make_iter(original: Any) -> Any:
+            def wrapper(loader: Any) -> Any:
+                if compiling():
+                    return original(loader)
+                begun = self.session.begin_pass(loader, _frame(1))
+                iterator = None
+                try:
+                    iterator = original(loader)
+                    return iterator
+                except BaseException as error:
+                    hide_frame(error)
+                    raise
+                finally:
+                    self.session.pass_ready(begun, iterator, _frame(1))
+
+            return wrapper
+
+        def make_next(original: Any) -> Any:
+            def wrapper(iterator: Any) -> Any:
+                if compiling():
+                    return original(iterator)
+                session, caller = self.session, _frame().f_back
+                owner, node = session.begin_fetch(iterator, caller)
+                try:
+                    batch = original(iterator)
+                except BaseException as error:
+                    if node >= 0:
+                        session.end_pass(iterator, owner, caller, node)
+                    hide_frame(error)
+                    raise
+                if node >= 0:
+                    session.mark(fmt.FETCHED, owner, caller, node)
+                return batch
+
+            return wrapper
+
+        def make_fetcher(original: Any) -> Any:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                return self.session.fetcher_made(original(*args, **kwargs))
+
+            return wrapper
+
+        self.patch(loaders.DataLoader, "__iter__", make_iter)
+        self.patch(loaders._BaseDataLoaderIter, "__next__", make_next)
+        self.patch(loaders._DatasetKind, "create_fetcher", make_fetcher)
+
+    def _hook_backward(self) -> None:
+        # The compiler calls the engine too, when it derives a backward graph.
+        in_compiler = self._torch._guards.CompileContext.try_get
+
+        def make(original: Any) -> Any:
+            def wrapper(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+                session, caller = self.session, _frame(1)
+                node = -1 if in_compiler() else session.begin_backward(outputs, caller)
+                try:
+                    return original(outputs, *args, **kwargs)
+                except BaseException as error:
+                    hide_frame(error)
+                    raise
+                finally:
+                    if node >= 0:
+                        session.end_backward(caller, node)
+
+            return wrapper
+
+        self.patch(self._torch.autograd, "_engine_run_backward", make)
+
+    def _hook_optimizers(self) -> None:
+        optimizers = sys.modules["torch.optim.optimizer"]
+        compiling = self._compiling
+
+        def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+            if not compiling():
+                self.session.begin_update(optimizer, _frame(1))
+
+        def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+            if not compiling():
+                self.session.end_update(optimizer, _frame(1))
+
+        self._undo.append(optimizers.register_optimizer_step_pre_hook(before).remove)
+        self._undo.append(optimizers.register_optimizer_step_post_hook(after).remove)
+        self._after(optimizers.Optimizer, "__init__", "optimizer_made")
+
+    def _hook_graph_capture(self) -> None:
+        def make_begin(original: Any) -> Any:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                self.session.capture(+1)
+                try:
+                    return original(*args, **kwargs)
+                except BaseException as error:
+                    self.session.capture(-1)
+                    hide_frame(error)
+                    raise
+
+            return wrapper
+
+        def make_end(original: Any) -> Any:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    return original(*args, **kwargs)
+                except BaseException as error:
+                    hide_frame(error)
+                    raise
+                finally:
+                    self.session.capture(-1)
+
+            return wrapper
+
+        graph = self._torch.cuda.CUDAGraph
+        self.patch(graph, "capture_begin", make_begin)
+        self.patch(graph, "capture_end_pre", make_end)
+        self.patch(graph, "capture_end", make_end)
+
+    def _hook_state_changes(self) -> None:
+        torch, compiling = self._torch, self._compiling
+
+        def registered(module: Any, name: str, parameter: Any) -> None:
+            if not compiling():
+                self.session.parameter_made(parameter)
+
+        self._undo.append(torch.nn.modules.module.register_module_parameter_registration_hook(registered).remove)
+        self._after(torch.nn.Module, "eval", "eval_called")
+        self._after(torch.nn.Module, "load_state_dict", "state_loaded")
+        self._after(torch.autograd.set_detect_anomaly, "__init__", "anomaly_set")
+        self._after(torch.autograd.detect_anomaly, "__enter__", "anomaly_set")
+
+    def time_anomaly_stacks(self, spent: list[int]) -> None:
+        """Anomaly mode formats a stack for every autograd node. Adds the time and the count to `spent`."""
+
+        def make(original: Any) -> Any:
+            def wrapper() -> Any:
+                started = perf_counter_ns()
+                lines = original()
+                spent[0] += perf_counter_ns() - started
+                spent[1] += 1
+                return [line for line in lines if __file__ not in line]
+
+            return wrapper
+
+        self.patch(self._torch.fx.traceback, "format_stack", make)
+
+
+def _hide_from_compiler(torch: Any) -> None:
+    """Inside a compiled function, torch.compile would take any Python frame of ours for one more to compile."""
+    frames = torch._C._dynamo.eval_frame
+    for name, module in list(sys.modules.items()):
+        if not name.startswith("stepwatch._record."):
+            continue
+        for code in _code_objects(vars(module).values(), name):
+            if hasattr(frames, "_FrameExecStrategy"):
+                # What a wrapper calls is the user's, and must be compiled as it would have been.
+                inner = frames._FrameAction.DEFAULT if name == __name__ else frames._FrameAction.SKIP
+                frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, inner))
+            else:
+                frames.skip_code(code)
+
+
+def _code_objects(things: Any, module: str) -> list[CodeType]:
+    found = []
+    for thing in things:
+        if isinstance(thing, type) and thing.__module__ == module:
+            found += _code_objects(vars(thing).values(), module)
+        elif isinstance(thing, FunctionType) and thing.__module__ == module:
+            found += _code_objects([thing.__code__], module)
+        elif isinstance(thing, CodeType):
+            found += [thing, *_code_objects(thing.co_consts, module)]
+    return found

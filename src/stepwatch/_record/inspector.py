@@ -1,0 +1,310 @@
+"""Notes what is being trained and what the script holds, now and then and whenever something may have changed."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from dataclasses import dataclass, field
+from time import perf_counter_ns
+from types import FrameType
+from typing import Any
+
+from stepwatch._record import settings, tensors
+from stepwatch._record.budget import Budget
+from stepwatch._record.recorder import Recorder
+from stepwatch._record.variables import Survey, attributes, submodules
+
+SHARE = 0.001
+RESERVE_NS = 100_000_000
+CHECK_GAP_NS = 400_000_000
+SURVEY_GAP_NS = 15_000_000
+MAX_GRAPH_NODES = 4000
+MAX_PRINTS = 16
+MAX_OPTIMIZERS = 5000
+EVAL_SENSITIVE = ("_DropoutNd", "_BatchNorm", "MultiheadAttention")
+
+
+@dataclass
+class Tracked:
+    """What is known of one optimizer."""
+
+    number: int
+    reference: Any
+    steps: int = 0
+    last_check: dict[str, Any] = field(default_factory=dict)
+    loads_seen: int = -1
+
+
+class Inspector:
+    def __init__(self, recorder: Recorder) -> None:
+        self.check_at = 0
+        self.survey_at_step = 0
+        self.saw_subnormals = False
+        self.optimizers: dict[int, Tracked] = {}
+        self._recorder, self._torch, self._note = recorder, recorder.torch, recorder.writer.note
+        self._budget = Budget(perf_counter_ns(), SHARE, RESERVE_NS)
+        self._numbers = itertools.count(1)
+        self._serial_numbers = itertools.count(1)
+        self._serials: dict[int, tuple[int, int, int]] = {}
+        self._leaves: dict[int, tuple[int, int]] = {}
+        self._walks = 0
+        self._graph_whole = True
+        self._checked: set[int] = set()
+        self._modules: dict[str, Any] = {}
+        self._objects: dict[str, Any] = {}
+        self._loads = 0
+        self._surveyed_at = 0
+        self._trial_steps = 0
+        self._trial_passes = 0
+        self._settings: dict[str, Any] = {}
+
+    @property
+    def model_device(self) -> str | None:
+        return self._settings.get("device")
+
+    def affordable(self) -> bool:
+        return self._budget.available(perf_counter_ns()) > 0
+
+    def spend(self, started: int) -> None:
+        self._budget.credit_ns -= perf_counter_ns() - started
+
+    def parameter_made(self, parameter: Any) -> None:
+        self._serials.pop(id(parameter), None)  # the address may have been an older parameter's
+        self.check_at = 0
+
+    def track(self, optimizer: Any) -> Tracked:
+        key = id(optimizer)
+        if key not in self.optimizers:
+            reference = weakref.ref(optimizer, lambda _: self.optimizers.pop(key, None))
+            self.optimizers[key] = Tracked(min(next(self._numbers), MAX_OPTIMIZERS), reference)
+        return self.optimizers[key]
+
+    def optimizer_made(self, frame: FrameType, optimizer: Any, *_: Any, **__: Any) -> None:
+        tracked = self.track(optimizer)
+        self.check_at = 0
+        if tracked.number < MAX_OPTIMIZERS:
+            node = self._recorder.stacks.node(frame)
+            self._note("optimizer", id=tracked.number, node=node, type=type(optimizer).__name__)
+            self.survey(frame, "optimizer", tracked.number)
+
+    def eval_called(self, frame: FrameType, module: Any) -> None:
+        self.check_at = 0
+        if self.affordable():
+            self._note("eval", module=id(module), node=self._recorder.stacks.node(frame))
+
+    def state_loaded(self, frame: FrameType, module: Any, state_dict: Any = None, *_: Any, **options: Any) -> None:
+        self.check_at = 0
+        self._loads += 1
+        if not self.affordable() or not isinstance(state_dict, dict) or options.get("assign"):
+            return
+        own = [p for p in self._parameters_of(module) if tensors.is_plain(self._torch, p)]
+        loaded = {t.data_ptr() for t in dict.values(state_dict) if tensors.is_plain(self._torch, t)} - {0}
+        self._note(
+            "load",
+            node=self._recorder.stacks.node(frame),
+            parameters=[self._serial(p) for p in own[:MAX_PRINTS]],
+            aliased=bool(own) and all(p.data_ptr() in loaded for p in own),
+        )
+
+    def before_backward(self, outputs: Any) -> None:
+        if not self.affordable():
+            self.check_at = self._budget.when(perf_counter_ns(), 0)
+        elif self._walks < 4:
+            self._walks += 1
+            nodes, leaves = tensors.walk_graph(outputs, MAX_GRAPH_NODES)
+            self._graph_whole &= nodes < MAX_GRAPH_NODES
+            plain = [leaf for leaf in leaves if tensors.is_plain(self._torch, leaf)]
+            self._leaves.update({id(leaf): (self._serial(leaf), leaf.numel()) for leaf in plain})
+            if plain and self._recorder.device is not None:
+                self._recorder.device.follow(plain[0].device)
+            if plain and not self.optimizers:
+                self._note_settings(device=plain[0].device.type, dtype=str(plain[0].dtype))
+        else:
+            self._graph_whole = False
+            if not self.optimizers:
+                self._end_round()
+
+    def before_update(self, tracked: Tracked, optimizer: Any, frame: FrameType) -> None:
+        """The weights that a trial starts from. They are gone once the update has run."""
+        if tracked.loads_seen != self._loads and self.affordable():
+            tracked.loads_seen = self._loads
+            self._note(
+                "weights",
+                optimizer=tracked.number,
+                start=True,
+                prints=self._prints(optimizer),
+                rate=_rate(optimizer),
+                has_state=any(attributes(optimizer).get("state", {}).values()),
+            )
+            self._trial_steps = self._trial_passes = self.survey_at_step = 0
+            self.survey(frame, "start", tracked.number)
+
+    def after_update(self, tracked: Tracked, optimizer: Any, frame: FrameType) -> None:
+        if tracked.number in self._checked:
+            self._end_round()
+            return
+        self._checked.add(tracked.number)
+        if self._leaves or not tracked.last_check:
+            self._check(tracked, optimizer, frame)
+        if all(other.number in self._checked or not other.steps for other in self.optimizers.values()):
+            self._end_round()
+
+    def step_survey(self, frame: FrameType | None, steps: int, optimizer: Any = None) -> None:
+        """Called at ever longer intervals, so that the cost fades while growth still shows."""
+        self._trial_steps = max(2 * self._trial_steps, 2)
+        self.survey_at_step = steps + self._trial_steps
+        if perf_counter_ns() - self._surveyed_at > SURVEY_GAP_NS and self.survey(frame, "step"):
+            if optimizer is not None:
+                self._note("weights", optimizer=self.track(optimizer).number, prints=self._prints(optimizer))
+            else:
+                self._note_model_device()
+
+    def pass_begun(self, frame: FrameType) -> None:
+        self._trial_passes += 1
+        if self._trial_passes <= 6 or self._trial_passes.bit_count() == 1:
+            self.survey(frame, "pass")
+
+    def survey(self, frame: FrameType | None, why: str, optimizer: int | None = None) -> bool:
+        if not self.affordable():
+            return False
+        survey = self._new_survey()
+        survey.add_frames(frame)
+        survey.run()
+        self._modules.update({path: weakref.ref(module) for path, module in survey.modules.values()})
+        self._objects.update({p: weakref.ref(o) for p, o in survey.objects.items() if type(o).__weakrefoffset__})
+        node = self._recorder.stacks.node(frame)
+        self._note("survey", why=why, optimizer=optimizer, node=node, entries=survey.entries)
+        self._surveyed_at = perf_counter_ns()
+        return True
+
+    def finish(self) -> None:
+        survey, script = self._new_survey(), sys.modules.get("__main__")
+        file = getattr(script, "__file__", None)
+        if file and self._recorder.stacks.roles[file] is True:
+            survey.add(file, "<module>", vars(script))
+        for path, reference in self._objects.items():
+            file, function, name = path.rsplit(":", 2)
+            if function != "<module>" and (thing := reference()) is not None:
+                survey.add(file, function, {name: thing})
+        survey.run()
+        self._modules.update({path: weakref.ref(module) for path, module in survey.modules.values()})
+        self._note("survey", why="end", optimizer=None, node=0, entries=survey.entries)
+        if "device" not in self._settings:
+            self._note_model_device()
+        self._note_settings()
+
+    def _new_survey(self) -> Survey:
+        return Survey(self._torch, self._recorder.stacks.roles, lambda optimizer: self.track(optimizer).number)
+
+    def _end_round(self) -> None:
+        now = perf_counter_ns()
+        self.check_at = max(now + CHECK_GAP_NS, self._budget.when(now, RESERVE_NS / 2))
+        self._leaves, self._checked, self._walks, self._graph_whole = {}, set(), 0, True
+
+    def _check(self, tracked: Tracked, optimizer: Any, frame: FrameType) -> None:
+        groups = attributes(optimizer).get("param_groups", [])
+        own = [p for p in self._parameters(optimizer) if p.requires_grad]
+        trained = [p for p in own if id(p) in self._leaves]
+        with tensors.undisturbed(self._torch):
+            largest = sorted(own, key=lambda p: -p.numel())[:8]
+            subnormal = tensors.subnormal_share(self._torch, largest)
+            self.saw_subnormals |= bool(subnormal)
+            check = {
+                "optimizer": tracked.number,
+                "own": sorted(self._serial(p) for p in own)[:MAX_PRINTS],
+                "parameters": sum(p.numel() for p in own),
+                "trained": len(trained) if self._graph_whole and self._leaves else None,
+                "without_gradient": all(p.grad is None for p in own),
+                "leaves": sorted(serial for serial, _ in self._leaves.values())[-MAX_PRINTS:],
+                "leaf_parameters": sum(size for _, size in self._leaves.values()),
+                "in_eval": self._in_eval_mode({id(p) for p in trained}),
+                "subnormal": subnormal and round(subnormal, 1),
+            }
+        if check != tracked.last_check:
+            if tracked.last_check and check["leaves"] != tracked.last_check["leaves"]:
+                self.survey(frame, "start", tracked.number)
+            tracked.last_check = check
+            node = self._recorder.stacks.node(frame)
+            self._note("check", node=node, rate=_rate(optimizer), **check)
+        if own:
+            fused = bool(groups[0].get("fused"))
+            self._note_settings(
+                device=own[0].device.type,
+                dtype=str(own[0].dtype),
+                fused=fused,
+                convolutions=any(p.dim() > 2 for p in own),
+            )
+
+    def _in_eval_mode(self, trained: set[int]) -> dict[str, Any] | None:
+        """The model being trained, if all its layers that care about the mode are switched off."""
+        found = [(path, module) for path, reference in self._modules.items() if (module := reference()) is not None]
+        for path, module in found:
+            if attributes(module).get("training", True):
+                continue
+            inside_another = any(
+                other is not module
+                and any(module is c for part in submodules(other) for c in part["_modules"].values())
+                for _, other in found
+            )
+            if inside_another or not any(id(p) in trained for p in self._parameters_of(module)):
+                continue
+            layers = [part for part in submodules(module) if _cares_about_mode(part)]
+            if layers and not any(part["training"] for part in layers):
+                return {"path": path, "module": id(module), "layers": sorted({p["__class__"].__name__ for p in layers})}
+        return None
+
+    def _note_model_device(self) -> None:
+        modules = [module for reference in self._modules.values() if (module := reference()) is not None]
+        weights = [p for module in modules for p in self._parameters_of(module) if tensors.is_plain(self._torch, p)]
+        if weights:
+            largest = max(weights, key=lambda p: p.numel())
+            convolutions = any(p.dim() > 2 for p in weights)
+            self._note_settings(device=largest.device.type, dtype=str(largest.dtype), convolutions=convolutions)
+            with tensors.undisturbed(self._torch):
+                share = tensors.subnormal_share(self._torch, sorted(weights, key=lambda p: -p.numel())[:8])
+            if share:
+                self.saw_subnormals = True
+                self._note("subnormal", share=share)
+
+    def _note_settings(self, **more: Any) -> None:
+        current = {**self._settings, **settings.current(self._torch), **more}
+        if current != self._settings:
+            self._settings = current
+            self._note("settings", **current)
+
+    def _parameters(self, optimizer: Any) -> list[Any]:
+        groups = attributes(optimizer).get("param_groups", [])
+        return [p for group in groups for p in group["params"] if tensors.is_plain(self._torch, p)]
+
+    def _parameters_of(self, module: Any) -> list[Any]:
+        tables = (part.get("_parameters") for part in submodules(module))
+        return [p for table in tables if isinstance(table, dict) for p in table.values() if p is not None]
+
+    def _prints(self, optimizer: Any) -> dict[int, list[float] | None]:
+        weights = [p for p in self._parameters(optimizer) if p.requires_grad and p.dim() > 1]
+        with tensors.undisturbed(self._torch):
+            return {self._serial(p): tensors.fingerprint(p) for p in weights[:: len(weights) // MAX_PRINTS + 1]}
+
+    def _serial(self, tensor: Any) -> int:
+        """A lasting number for a parameter. A weak reference would do, but torch refuses to swap such tensors."""
+        serial, address, version = self._serials.get(id(tensor), (0, 0, 0))
+        if address != tensor._cdata or tensor._version < version:
+            serial = next(self._serial_numbers)
+        if len(self._serials) > 100_000:
+            self._serials.clear()
+        self._serials[id(tensor)] = (serial, tensor._cdata, tensor._version)
+        return serial
+
+
+def _rate(optimizer: Any) -> float | None:
+    rate = next((group.get("lr") for group in attributes(optimizer).get("param_groups", [])), None)
+    return rate if type(rate) is float and rate < 1e30 else None
+
+
+def _cares_about_mode(layer: dict[str, Any]) -> bool:
+    if not any(
+        kind.__name__ in EVAL_SENSITIVE and kind.__module__.startswith("torch.") for kind in layer["__class__"].__mro__
+    ):
+        return False
+    return layer.get("p", layer.get("dropout", 1)) != 0

@@ -1,0 +1,116 @@
+"""The background thread: samples the script's stack and the machine, and writes the recording out."""
+
+from __future__ import annotations
+
+import _thread
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from stepwatch import _nvml
+from stepwatch._record.machine import Usage
+
+if TYPE_CHECKING:
+    from stepwatch._record.recorder import Recorder
+
+# Not a round number, so that it does not fall in step with a loop that sleeps.
+PERIOD_S = 0.0173
+FLUSH_NS = 500_000_000
+USAGE_NS = 100_000_000
+
+
+class MainThreadCall:
+    """Runs a function in the main thread between two bytecodes, as a signal handler would, but without a signal.
+
+    The C function that is queued is PyObject_IsTrue, so an exception such as KeyboardInterrupt reaches the script.
+    A ctypes callback would swallow it.
+    """
+
+    def __init__(self, action: Callable[[FrameType], None]) -> None:
+        import ctypes
+
+        self._action = action
+        self._queued = False
+        prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)
+        self._add = prototype(("Py_AddPendingCall", ctypes.pythonapi))
+        self._function = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # the queue holds no reference
+
+    def request(self) -> None:
+        if not self._queued:
+            self._queued = self._add(self._function, self) == 0
+
+    def __bool__(self) -> bool:
+        self._queued = False
+        frame = sys._getframe().f_back
+        if frame is not None:
+            self._action(frame)
+        return False
+
+
+class Sampler:
+    def __init__(self, recorder: Recorder) -> None:
+        self.gpu: _nvml.Gpu | None = None
+        self.cost_ns = 0
+        self._recorder = recorder
+        self._usage = Usage(_thread.get_native_id())
+        self._started = time.perf_counter_ns()
+        self._stop = _thread.allocate_lock()
+        self._stop.acquire()
+        self._running = _thread.allocate_lock()
+        self._running.acquire()
+        # A bare thread does not show in threading.enumerate(), and nothing waits for it at exit.
+        _thread.start_new_thread(self._run, ())
+
+    def stop(self) -> None:
+        if self._stop.locked():
+            self._stop.release()
+            self._running.acquire(timeout=2)
+
+    def note_usage(self) -> None:
+        device = self._recorder.device
+        fields: dict[str, Any] = self.gpu.read() if self.gpu else {}
+        if device is not None and device.backend == "cuda" and not device.capturing:
+            stats = self._recorder.torch._C._cuda_memoryStats(device.index)
+            fields["allocated_bytes"] = stats["allocated_bytes"]["all"]["current"]
+        self._recorder.writer.note(
+            "usage",
+            cpu_ns=time.process_time_ns(),
+            starved_ns=self._usage.starved_ns(),
+            resident_bytes=self._usage.resident_bytes(),
+            own_ns=self.cost_ns,
+            **fields,
+        )
+
+    def _run(self) -> None:
+        recorder = self._recorder
+        flush_at = usage_at = 0
+        try:
+            while not self._stop.acquire(timeout=PERIOD_S * self._slowing()):
+                now = time.perf_counter_ns()
+                self._sample(now)
+                if now >= usage_at:
+                    self.note_usage()
+                    usage_at = now + min(USAGE_NS + (now - self._started) // 50, 20 * USAGE_NS)
+                if now >= flush_at:
+                    recorder.writer.flush()
+                    flush_at = now + FLUSH_NS
+                self.cost_ns = time.thread_time_ns()
+        except Exception as error:
+            recorder.fail(error)
+        finally:
+            self._running.release()
+
+    def _slowing(self) -> float:
+        """A long run has samples enough at a lower rate."""
+        return min(1 + (time.perf_counter_ns() - self._started) / 120e9, 6)
+
+    def _sample(self, now: int) -> None:
+        recorder = self._recorder
+        frame = sys._current_frames().get(recorder.thread)
+        if frame is not None:
+            node = recorder.stacks.node(frame)
+            recorder.writer.samples += (now, node, recorder.stacks.library_function(frame))
+            recorder.sampled(now, node)

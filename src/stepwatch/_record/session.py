@@ -1,0 +1,260 @@
+"""One process's recording: turns torch's hooks into marks, steps and inspections."""
+
+from __future__ import annotations
+
+import weakref
+from _thread import get_ident
+from collections.abc import Callable
+from time import perf_counter_ns, time_ns
+from types import FrameType
+from typing import Any
+
+from stepwatch import _format as fmt
+from stepwatch._record import settings
+from stepwatch._record.hooks import Hooks
+from stepwatch._record.inspector import Inspector
+from stepwatch._record.recorder import NEVER, Options, Recorder
+from stepwatch._record.variables import attributes
+
+MAX_LOADERS = 2000
+# Without an optimizer, steps are counted by the best signal there is.
+BY_FETCH, BY_BACKWARD, BY_UPDATE, BY_HAND = range(4)
+# A script with no hook at all is surveyed at these intervals instead.
+IDLE_SURVEY_NS = 150_000_000
+
+
+class Session:
+    """What the hooks call. This base records nothing: it stands in where recording has ended or not begun."""
+
+    def mark(self, kind: int, owner: int, frame: FrameType | None, node: int = -1) -> int:
+        return -1
+
+    def begin_pass(self, loader: Any, frame: FrameType) -> tuple[int, int]:
+        return 0, -1
+
+    def pass_ready(self, begun: tuple[int, int], iterator: Any, frame: FrameType) -> None:
+        return None
+
+    def begin_fetch(self, iterator: Any, frame: FrameType | None) -> tuple[int, int]:
+        return 0, -1
+
+    def end_pass(self, iterator: Any, owner: int, frame: FrameType | None, node: int) -> None:
+        return None
+
+    def fetcher_made(self, fetcher: Any) -> Any:
+        return fetcher
+
+    def begin_backward(self, outputs: Any, frame: FrameType) -> int:
+        return -1
+
+    def end_backward(self, frame: FrameType, node: int) -> None:
+        return None
+
+    def begin_update(self, optimizer: Any, frame: FrameType) -> None:
+        return None
+
+    def end_update(self, optimizer: Any, frame: FrameType) -> None:
+        return None
+
+    def step(self, frame: FrameType) -> None:
+        return None
+
+    def capture(self, change: int) -> None:
+        return None
+
+    def parameter_made(self, parameter: Any) -> None:
+        return None
+
+    def tell(self, event: str, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        return None
+
+
+class Recording(Session):
+    def __init__(self, options: Options, frame: FrameType | None) -> None:
+        self.recorder = Recorder(options, frame)
+        self.mark = self.recorder.mark  # type: ignore[method-assign]
+        self.steps = 0
+        self.on_step: list[Callable[[int], None]] = []
+        self._counted_by = BY_FETCH
+        self._stepped: set[int] = set()
+        self._updating: tuple[int, Any, int] | None = None
+        self._loaders: dict[int, tuple[int, Any]] = {}
+        self._loader_count = 0
+        self._iterators: dict[int, int] = {}
+        self._anomaly_cost: list[int] = []
+        self._compiled_until_us = time_ns() // 1000
+        self._idle_gap = IDLE_SURVEY_NS
+
+    def use_torch(self, torch: Any, hooks: Hooks) -> None:
+        recorder = self.recorder
+        self._hooks = hooks
+        recorder.use_torch(torch)
+        self._inspector = Inspector(recorder)
+        if recorder.options.role == "main":
+            recorder.on_finish.append(self._last_notes)
+            recorder.on_idle, recorder.idle_at = self._idle, perf_counter_ns() + IDLE_SURVEY_NS
+
+    def begin_pass(self, loader: Any, frame: FrameType) -> tuple[int, int]:
+        if get_ident() != self.recorder.thread:
+            return 0, -1
+        owner = self._inspect(self._pass_begun, loader, frame) or 0
+        return owner, self.mark(fmt.PASS, owner, frame)
+
+    def pass_ready(self, begun: tuple[int, int], iterator: Any, frame: FrameType) -> None:
+        owner, node = begun
+        if node >= 0:
+            if len(self._iterators) > MAX_LOADERS:
+                del self._iterators[next(iter(self._iterators))]
+            self._iterators.pop(id(iterator), None)
+            self._iterators[id(iterator)] = owner
+            self.mark(fmt.PASS_READY, owner, frame, node)
+
+    def begin_fetch(self, iterator: Any, frame: FrameType | None) -> tuple[int, int]:
+        owner = self._iterators.get(id(iterator), 0)
+        if self._counted_by == BY_FETCH and get_ident() == self.recorder.thread:
+            self._count_step(BY_FETCH, frame)
+        return owner, self.mark(fmt.FETCH, owner, frame)
+
+    def end_pass(self, iterator: Any, owner: int, frame: FrameType | None, node: int) -> None:
+        self.steps -= self._counted_by == BY_FETCH
+        self.mark(fmt.EXHAUSTED, owner, frame, node)
+
+    def begin_backward(self, outputs: Any, frame: FrameType) -> int:
+        if perf_counter_ns() >= self._inspector.check_at and get_ident() == self.recorder.thread:
+            self._inspect(self._inspector.before_backward, outputs)
+        if self._counted_by <= BY_BACKWARD and get_ident() == self.recorder.thread:
+            self._count_step(BY_BACKWARD, frame)
+        return self.mark(fmt.BACKWARD, 0, frame)
+
+    def end_backward(self, frame: FrameType, node: int) -> None:
+        self.mark(fmt.BACKWARD_END, 0, frame, node)
+
+    def begin_update(self, optimizer: Any, frame: FrameType) -> None:
+        if self._updating is not None and _inside_another_update(frame):
+            return
+        inspector = self._inspector
+        tracked = inspector.optimizers.get(id(optimizer)) or self._inspect(inspector.track, optimizer)
+        if tracked is None:
+            return
+        if not tracked.steps:
+            inspector.check_at = 0
+        if not inspector.check_at:
+            self._inspect(inspector.before_update, tracked, optimizer, frame)
+        node = self.mark(fmt.UPDATE, tracked.number, frame)
+        if node >= 0:
+            self._updating = (id(optimizer), tracked, node)
+
+    def end_update(self, optimizer: Any, frame: FrameType) -> None:
+        if self._updating is None or self._updating[0] != id(optimizer):
+            return
+        (_, tracked, node), self._updating = self._updating, None
+        tracked.steps += 1
+        self.mark(fmt.UPDATE_END, tracked.number, frame, node)
+        if perf_counter_ns() >= self._inspector.check_at:
+            self._inspect(self._check, tracked, optimizer, frame)
+        # Several optimizers that take turns make one step, which is counted when the first of them comes round.
+        stepped = self._stepped
+        if self._counted_by <= BY_UPDATE and (tracked.number in stepped or not stepped):
+            stepped.clear()
+            self._count_step(BY_UPDATE, frame, optimizer)
+        stepped.add(tracked.number)
+
+    def step(self, frame: FrameType) -> None:
+        if self.mark(fmt.STEP, 0, frame) >= 0 and self.recorder.torch is not None:
+            self._count_step(BY_HAND, frame)
+
+    def capture(self, change: int) -> None:
+        device = self.recorder.device
+        if device is not None:
+            device.capturing = max(device.capturing + change, 0)
+
+    def parameter_made(self, parameter: Any) -> None:
+        self._inspector.parameter_made(parameter)
+
+    def tell(self, event: str, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.recorder.options.role == "main":
+            handler = getattr(self if event == "anomaly_set" else self._inspector, event)
+            self._inspect(lambda: handler(frame, *args, **kwargs))
+
+    def anomaly_set(self, frame: FrameType, *_: Any, **__: Any) -> None:
+        if self.recorder.torch.is_anomaly_enabled() and not self._anomaly_cost:
+            self.recorder.writer.note("anomaly_on", node=self.recorder.stacks.node(frame))
+            self._anomaly_cost += (0, 0)
+            self._hooks.time_anomaly_stacks(self._anomaly_cost)
+
+    def _inspect(self, work: Callable[..., Any], *args: Any) -> Any:
+        device = self.recorder.device
+        if device is not None and device.capturing:
+            return None
+        started = perf_counter_ns()
+        result = self.recorder.aside(work, *args)
+        self._inspector.spend(started)
+        return result
+
+    def _count_step(self, signal: int, frame: FrameType | None, optimizer: Any = None) -> None:
+        if signal > self._counted_by:
+            self._counted_by, self.steps = signal, 0
+            self.recorder.idle_at = NEVER
+        self.steps += 1
+        if self.steps >= self._inspector.survey_at_step:
+            self._inspect(self._inspector.step_survey, frame, self.steps, optimizer)
+        for action in self.on_step:
+            # Fetches and backward passes are counted as they begin, and an optimizer may yet turn up.
+            if signal >= BY_UPDATE:
+                action(self.steps)
+            elif not self._inspector.optimizers:
+                action(self.steps - 1)
+
+    def _pass_begun(self, loader: Any, frame: FrameType) -> int:
+        key = id(loader)
+        if key not in self._loaders:
+            self._loader_count = number = min(self._loader_count + 1, MAX_LOADERS)
+            self._loaders[key] = (number, weakref.ref(loader, lambda _: self._loaders.pop(key, None)))
+            if number < MAX_LOADERS:
+                described = settings.loader(loader, attributes(loader), self.recorder.torch)
+                self.recorder.writer.note("loader", id=number, **described)
+        self._inspector.pass_begun(frame)
+        return self._loaders[key][0]
+
+    def _check(self, tracked: Any, optimizer: Any, frame: FrameType) -> None:
+        self._inspector.after_update(tracked, optimizer, frame)
+        self._note_costs()
+
+    def _idle(self, frame: FrameType) -> None:
+        now = perf_counter_ns()
+        self._inspect(self._inspector.step_survey, frame, self.steps)
+        self.recorder.idle_at = now + self._idle_gap
+        self._idle_gap = int(self._idle_gap * 1.5)
+
+    def _note_costs(self) -> None:
+        note = self.recorder.writer.note
+        for compilation in settings.compilations(self._compiled_until_us):
+            self._compiled_until_us = compilation.pop("start_us")
+            note("compilation", **compilation)
+        if self._anomaly_cost:
+            note("anomaly_cost", ns=self._anomaly_cost[0], nodes=self._anomaly_cost[1])
+
+    def _last_notes(self) -> None:
+        recorder = self.recorder
+        if not recorder.writer.wanted:
+            return
+        torch, note = recorder.torch, recorder.writer.note
+        self._inspector.finish()
+        self._note_costs()
+        if self._inspector.saw_subnormals:
+            note("subnormal_slowdown", factor=settings.subnormal_slowdown(torch))
+        if torch.cuda._initialized:
+            used = [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
+            note("devices_used", indexes=used)
+        if self._inspector.model_device == "cpu":
+            note("idle_gpus", **settings.idle_gpus(torch))
+
+
+def _inside_another_update(frame: FrameType | None) -> bool:
+    """True for an optimizer that wraps another. False after an update that an exception cut short."""
+    code = frame and frame.f_code
+    while frame is not None:
+        frame = frame.f_back
+        if frame is not None and frame.f_code is code:
+            return True
+    return False

@@ -1,0 +1,95 @@
+"""Appends chunks to one process's recording."""
+
+from __future__ import annotations
+
+import _thread
+import json
+import os
+import sys
+import time
+import zlib
+from array import array
+from typing import Any
+
+from stepwatch import _format as fmt
+
+
+def warn(message: str) -> None:
+    # Straight to the descriptor: the script may have replaced or closed sys.stderr.
+    try:  # noqa: SIM105
+        os.write(2, f"stepwatch: {message}\n".encode(errors="replace"))
+    except OSError:
+        pass
+
+
+def encode(table: bytes, rows: list[Any]) -> bytes:
+    if table == fmt.NOTES:
+        raw = json.dumps(rows, separators=(",", ":"), default=lambda _: None).encode()
+    else:
+        numbers = array("q", rows)
+        if sys.byteorder == "big":
+            numbers.byteswap()
+        data, width = numbers.tobytes(), 8 * fmt.COLUMNS[table]
+        # The same byte of every row goes together, so the slowly changing ones compress to nothing.
+        raw = b"".join(data[offset::width] for offset in range(width))
+    payload = zlib.compress(raw, 1)
+    return fmt.CHUNK_HEADER.pack(table, len(payload), zlib.crc32(payload)) + payload
+
+
+class Writer:
+    """Rows are added to plain lists, which is atomic and cheap; `flush` moves them to the disk."""
+
+    def __init__(self, folder: str, stem: str) -> None:
+        self.marks: list[int] = []
+        self.events: list[int] = []
+        self.samples: list[int] = []
+        self.notes: list[dict[str, Any]] = []
+        self.wanted = False  # launchers and helpers that run none of the user's code leave no file
+        self.broken = False
+        self.folder = folder
+        self.stem = stem
+        self._path: str | None = None
+        self._lock = _thread.RLock()  # type: ignore[attr-defined]
+
+    def note(self, note: str, /, **fields: Any) -> None:
+        self.notes.append({"note": note, "t": time.perf_counter_ns(), **fields})
+
+    def flush(self) -> None:
+        with self._lock:
+            tables = {fmt.MARKS: self.marks, fmt.EVENTS: self.events, fmt.SAMPLES: self.samples}
+            if not self.wanted:
+                self.samples.clear()
+                del self.notes[100:]
+                return
+            # Notes are taken last and written first, so that no row refers to a node that a cut has lost.
+            taken = [(table, _take(rows)) for table, rows in (*tables.items(), (fmt.NOTES, self.notes))]
+            if not self.broken:
+                self._append(b"".join(encode(table, rows) for table, rows in reversed(taken) if rows))
+
+    def _append(self, data: bytes) -> None:
+        try:
+            if self._path is None:
+                self._path = self._create()
+            # Opened each time: scripts close descriptors that they do not know, and a close publishes data on NFS.
+            with open(os.open(self._path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)), "wb") as file:
+                file.write(data)
+        except OSError as error:
+            self.broken = True
+            warn(f"cannot write the recording in {self.folder} ({error.strerror}). The job goes on without it.")
+
+    def _create(self) -> str:
+        attempt = 0
+        while True:
+            path = os.path.join(self.folder, f"{self.stem}{f'-{attempt}' if attempt else ''}{fmt.SUFFIX}")
+            try:
+                with open(path, "xb") as file:
+                    file.write(fmt.FILE_HEADER.pack(fmt.MAGIC, fmt.VERSION))
+                return path
+            except FileExistsError:
+                attempt += 1
+
+
+def _take(rows: list[Any]) -> list[Any]:
+    taken = rows[:]
+    del rows[: len(taken)]
+    return taken

@@ -1,0 +1,1 @@
+"""Builds the one report object that every renderer draws from."""
