@@ -15,10 +15,11 @@ EVENTS = b"E"  # host time of a mark, time on the device's clock
 SAMPLES = b"S"  # host time, node, library function (0: none)
 COLUMNS = {MARKS: 3, EVENTS: 2, SAMPLES: 3}
 
-# A mark's code is node << NODE_SHIFT | owner << OWNER_SHIFT | TRACED | kind.
+# A mark's code is node << NODE_SHIFT | owner << OWNER_SHIFT | BRIEF | TRACED | kind.
 KIND_MASK = 15
 TRACED = 16  # lines are marked from here to the next mark
-OWNER_SHIFT = 5  # the number of the loader or optimizer
+BRIEF = 32  # from here to the next mark, only the ends of steps are marked
+OWNER_SHIFT = 6  # the number of the loader or optimizer
 NODE_SHIFT = 24
 OWNER_MASK = (1 << (NODE_SHIFT - OWNER_SHIFT)) - 1
 

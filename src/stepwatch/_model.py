@@ -66,6 +66,7 @@ class Line:
     host_s: float | None
     true_s: float | None
     code: str | None = None
+    startup_s: float | None = None  # the part of its true time that came before the first step
 
 
 @dataclass

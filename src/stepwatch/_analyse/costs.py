@@ -49,14 +49,23 @@ class _Attribution:
         self._marked_rows()
         for zone in ZONES:
             self.totals[zone] += self._sum(self.zone[self.row_interval] == zone)
-        hooks = np.flatnonzero(timeline.kind > fmt.PAUSE)
-        cuts = hooks if hooks[0] == 0 else np.append(0, hooks)
         unknown = np.ones(len(timeline.host), bool)
         unknown[timeline.known] = False
-        whole = unknown[cuts[:-1]] & (np.diff(cuts) == 1)
-        self._between_hooks(cuts, whole, np.add.reduceat(unknown, cuts[:-1]) == 0)
-        unknown[cuts[:-1][whole]] = False
-        for interval in np.flatnonzero(unknown):
+        todo, brief = unknown.copy(), timeline.brief[:-1]
+        # Brief intervals run from one step's end to the next, and so must the marked stretches that stand for them.
+        brief_kinds = np.flatnonzero(np.bincount(timeline.kind[:-1][brief]))
+        for kinds, wanted in ((brief_kinds, brief), (range(fmt.PASS, fmt.END), ~brief)):
+            cuts = timeline.of_kind(*kinds, fmt.END)
+            cuts = cuts if cuts[0] == 0 else np.append(0, cuts)
+            whole = (todo & wanted)[cuts[:-1]] & (np.diff(cuts) == 1)
+            if whole.any():
+                self._between_hooks(cuts, whole, ~np.logical_or.reduceat(unknown, cuts[:-1]))
+                todo[cuts[:-1][whole]] = False
+        # What is left of the brief ones was cut short by some other hook.
+        cut_short = np.flatnonzero(todo & brief)
+        for zone in np.unique(self.zone[cut_short]):
+            self._pooled(cut_short[self.zone[cut_short] == zone])
+        for interval in np.flatnonzero(todo & ~brief):
             self._after_marking_stopped(int(interval))
         for zone in ZONES:
             if (weight := self.borrowed[zone].sum()) > 0:
@@ -107,6 +116,9 @@ class _Attribution:
                 self._by_model(starts[todo], self._sum(rows[np.isin(row_span[rows], models)]) / len(models))
             elif len(todo):
                 self._by_samples(starts[todo], samples)
+
+    def _pooled(self, intervals: np.ndarray) -> None:
+        self._by_samples(intervals, np.flatnonzero(np.isin(self.sample_in, intervals)))
 
     def _span_keys(self, cuts: np.ndarray) -> np.ndarray:
         sites, count = _dense(

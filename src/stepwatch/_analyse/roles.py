@@ -53,7 +53,8 @@ def _by_activity(stacks: Stacks, number: int) -> int:
         if tag in node.tags:
             return role
     line = stacks.nodes[node.lines[-1]] if node.lines else node
-    if node.name != fmt.OPTIMIZER_TAG and line.flags and not _runs_whole_steps(stacks, line.children):
+    compiles = any(stacks.nodes[child].name == fmt.COMPILE_TAG for child in line.children)
+    if node.name != fmt.OPTIMIZER_TAG and (line.flags or compiles) and not _runs_whole_steps(stacks, line.children):
         return FORWARD
     statement = stacks.statement(number)
     if node.name == fmt.OPTIMIZER_TAG or (statement and statement.methods & OPTIMIZER_METHODS):

@@ -21,6 +21,8 @@ from stepwatch._analyse.waits import Wait, find_waits
 from stepwatch._model import Place
 from stepwatch._read.recording import Note, Recording
 
+SAMPLER_FELT = 0.8  # the share of the sampler's time in which it holds the script up
+
 
 class Run:
     def __init__(self, recording: Recording, workers: list[Recording] | None = None) -> None:
@@ -125,10 +127,11 @@ class Run:
     def fetching(self) -> np.ndarray:
         return (self.roles.fetched_at > 0) | self.stacks.tagged(fmt.FETCH_TAG)
 
-    @cached_property
-    def overhead_s(self) -> float:
-        # The sampler holds the interpreter lock for about half of its time.
-        return self.timeline.overhead_s + self.recording.last("usage").get("own_ns", 0) * 0.5e-9
+    def overhead_between(self, begin_s: float, end_s: float) -> float:
+        at, sampler_ns = self.usage("own_ns", in_loop=False)
+        sampler_s = np.diff(np.interp([begin_s, end_s], [0, *at], [0, *sampler_ns]))[0] * 1e-9
+        marks = slice(*np.searchsorted(self.timeline.at, [begin_s, end_s]))
+        return float(self.timeline.felt[marks].sum() + SAMPLER_FELT * sampler_s)
 
     @property
     def on_device(self) -> bool:

@@ -48,7 +48,7 @@ def _step_ends(timeline: Timeline) -> tuple[str | None, np.ndarray]:
         return "hand", by_hand
     if len(updates := timeline.of_kind(fmt.UPDATE_END)):
         return "optimizer", updates[_last_of_each_round(timeline.owner[updates])]
-    for signal, kind in (("backward", fmt.BACKWARD_END), ("loader", fmt.FETCHED)):
+    for signal, kind in (("backward", fmt.BACKWARD_END), ("loader", fmt.FETCH)):
         marks = timeline.of_kind(kind)
         if len(marks) < 2:
             continue
@@ -58,10 +58,19 @@ def _step_ends(timeline: Timeline) -> tuple[str | None, np.ndarray]:
             usual = marks[counts[sites] >= counts.max() * 0.9]
             return signal, usual[_last_of_each_round(timeline.site[usual])]
         # A batch's step ends when the next one is asked for.
-        marks = marks[_last_of_each_round(timeline.owner[marks])]
-        asked = timeline.of_kind(fmt.FETCH, fmt.END)
-        return signal, asked[np.minimum(np.searchsorted(asked, marks), len(asked) - 1)]
+        marks = marks[~_came_to_nothing(timeline, marks)]
+        if len(marks) >= 2:
+            marks = marks[_last_of_each_round(timeline.owner[marks])]
+            asked = timeline.of_kind(fmt.FETCH, fmt.END)
+            return signal, asked[np.minimum(np.searchsorted(asked, marks, "right"), len(asked) - 1)]
     return None, np.array([], int)
+
+
+def _came_to_nothing(timeline: Timeline, fetches: np.ndarray) -> np.ndarray:
+    ended = np.zeros(len(fetches), bool)
+    last = np.searchsorted(fetches, timeline.of_kind(fmt.EXHAUSTED)) - 1
+    ended[last[last >= 0]] = True
+    return ended
 
 
 def _last_of_each_round(owners: np.ndarray) -> np.ndarray:
@@ -88,7 +97,7 @@ def _last_of_each_round(owners: np.ndarray) -> np.ndarray:
 def _mark_evaluation(timeline: Timeline, zone: np.ndarray) -> None:
     """A pass over a loader evaluates if nothing is trained between its first batch and its last."""
     marks = timeline.of_kind(*LOADER_KINDS)
-    training = timeline.of_kind(fmt.BACKWARD, fmt.UPDATE, fmt.STEP)
+    training = timeline.of_kind(fmt.BACKWARD, fmt.BACKWARD_END, fmt.UPDATE_END, fmt.STEP)
     owners = timeline.owner[marks]
     for owner in np.flatnonzero(np.bincount(owners)):
         own = marks[owners == owner]

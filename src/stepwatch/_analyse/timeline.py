@@ -11,9 +11,9 @@ from stepwatch._analyse import clocks
 from stepwatch._analyse.stacks import Stacks
 from stepwatch._read.recording import Recording
 
-NO_LAG_S = 100e-6  # below this, the queue counts as empty
+NO_LAG_S = 200e-6  # below this, the queue counts as empty
 MAX_MARK_NS = 250_000  # a longer mark was waiting for a full launch queue, or for a core
-HOOK_ENTRY_S = 1.2e-6  # measured cost of reaching a hook's mark, which its own clock reads cannot enclose
+BRIEF_STEP_S = 7e-6  # measured cost of the hooks in a step with one brief mark
 
 
 class Timeline:
@@ -23,6 +23,7 @@ class Timeline:
         self.at = (host_ns - self.origin_ns) * 1e-9
         self.kind = (code & fmt.KIND_MASK).astype(np.uint8)
         self.traced = (code & fmt.TRACED) != 0
+        self.brief = (code & fmt.BRIEF) != 0
         self.owner = ((code >> fmt.OWNER_SHIFT) & fmt.OWNER_MASK).astype(np.int32)
         self.site = (code >> fmt.NODE_SHIFT).astype(np.int32)  # the stack at the mark
         self.site[self.site >= len(stacks)] = 0
@@ -34,9 +35,8 @@ class Timeline:
         self.own = self._own_time(recording, cost)
         self.host = np.diff(self.at) - self.own
         # While the device has work left, stepwatch's own time delays nothing.
-        felt = np.where(self.lag[1:] < NO_LAG_S, self.own, 0)
-        self.true = np.maximum(np.diff(self.true_at) - felt, 0) if self.has_device else self.host
-        self.overhead_s = float(felt.sum())
+        self.felt = np.where(self.lag[1:] < NO_LAG_S, self.own, 0) if self.has_device else self.own
+        self.true = np.maximum(np.diff(self.true_at) - self.felt, 0) if self.has_device else self.host
         self.wall_s = float(self.true_at[-1])
         self.sample_at = self.seconds(recording.samples[0])
         self.sample_node = np.where(recording.samples[1] < len(stacks), recording.samples[1], 0)
@@ -87,7 +87,7 @@ class Timeline:
 
     def _own_time(self, recording: Recording, cost: np.ndarray) -> np.ndarray:
         own = (np.minimum(cost[:-1] & 0xFFFFFFFF, MAX_MARK_NS) + (cost[1:] >> 32)) * 1e-9
-        own[self.kind[1:] > fmt.PAUSE] += HOOK_ENTRY_S
+        own[self.brief[:-1]] += BRIEF_STEP_S
         for aside in recording.notes["aside"]:
             own[min(self.mark_before(aside["start"]), len(own) - 1)] += aside["ns"] * 1e-9
         return np.minimum(own, np.diff(self.at))

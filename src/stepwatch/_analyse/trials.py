@@ -38,11 +38,11 @@ def find_trials(recording: Recording, timeline: Timeline, steps: Steps) -> list[
     if len(firsts) > MAX_TRIALS or len(firsts) > len(steps) / 2:
         firsts = [0]  # something is rebuilt in every step
     trials = [Trial(first, stop) for first, stop in zip(firsts, [*firsts[1:], len(steps)], strict=True)]
-    updates = timeline.of_kind(fmt.UPDATE)
+    updates = timeline.of_kind(fmt.UPDATE_END)
     made = {note["id"]: timeline.mark_before(note["t"]) for note in recording.notes["optimizer"]}
     for trial in trials:
         trial.begin, trial.end = int(steps.begins[trial.first]), int(steps.ends[trial.stop - 1])
-        own = updates[slice(*np.searchsorted(updates, [trial.begin, trial.end]))]
+        own = updates[slice(*np.searchsorted(updates, [trial.begin, trial.end], "right"))]
         trial.optimizers = np.flatnonzero(np.bincount(timeline.owner[own])).tolist()
         # Building the model is not part of the first step.
         ready = [made[number] + 1 for number in trial.optimizers if number in made]
@@ -61,6 +61,16 @@ def _count_data(recording: Recording, timeline: Timeline, steps: Steps, trial: T
         main = int(batches.argmax())
         trial.epochs = max(int(((kind == fmt.PASS) & (owner == main) & training).sum()), 1)
         size = next((note["batch_size"] for note in recording.notes["loader"] if note["id"] == main), None)
+        # A brief mark stands for a step with as many batches as the fully marked ones have.
+        brief = timeline.brief[window] & training
+        ends = steps.ends[trial.first : trial.stop]
+        full = ~timeline.brief[ends - 1] & ~timeline.brief[steps.begins[trial.first : trial.stop]]
+        fetched = np.append(0, np.cumsum((kind == fmt.FETCHED) & (owner == main)))
+        each = np.diff(
+            fetched[np.maximum([steps.begins[trial.first : trial.stop], ends], trial.begin) - trial.begin], axis=0
+        )[0]
+        if brief.any() and full.any():
+            batches[main] = each[full].sum() + np.median(each[full]) * (~full).sum()
         trial.samples = size and size * int(batches[main])
         # A loader built anew for each epoch has a new number each time.
         if len(trial.loaders) > 2 and trial.epochs == 1:
@@ -86,7 +96,7 @@ class _Starts:
         return int(np.searchsorted(self.steps.ends, mark))
 
     def new_optimizers(self) -> list[int]:
-        updates = self.timeline.of_kind(fmt.UPDATE)
+        updates = self.timeline.of_kind(fmt.UPDATE_END)
         owners = self.timeline.owner[updates]
         edges = np.flatnonzero(np.diff(owners, prepend=-1) | np.diff(owners, append=-1))
         lives: dict[int, list[int]] = {}

@@ -12,7 +12,7 @@ from stepwatch._model import NOTE, PROBLEM, Finding, Place
 PROBLEM_SHARE = 0.05
 # A shorter loss is within one hiccup of the machine, whatever its share.
 MIN_PROBLEM_S = 0.1
-NOTE_SHARE = 0.02
+NOTE_SHARE = 0.03
 
 
 def severity(run: Run, saves_s: float | None, share: float = PROBLEM_SHARE) -> str:
@@ -20,7 +20,7 @@ def severity(run: Run, saves_s: float | None, share: float = PROBLEM_SHARE) -> s
 
 
 def worth_saying(run: Run, seconds: float) -> bool:
-    return seconds >= max(NOTE_SHARE * run.past_startup_s, 0.02)
+    return seconds >= max(NOTE_SHARE * run.past_startup_s, 0.05)
 
 
 def explained(run: Run, earlier: Sequence[Finding]) -> np.ndarray:

@@ -43,8 +43,10 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     at_site = run.stacks.on_line(next(iter(sites)))[run.roles.fetched_at] & free
     loader = run.loader_at(at_site)
     fetch_s = float(run.host[free].sum())
-    batches = max(len(run.timeline.of_kind(fmt.FETCHED)), run.step_count or 1)
+    batches = max(len(run.timeline.of_kind(fmt.FETCH)), run.step_count or 1)
     saves = max(exposed - batches * HANDOVER_S * (loader is not None), 0.0)
+    if not common.worth_saying(run, saves):
+        return
     place = run.place(next(iter(sites)))
     cause, cause_share = _slowest_line(run, at_site, loader)
     evidence = f"Fetching took {duration(fetch_s)}"
@@ -53,10 +55,12 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     else:
         evidence += f", {duration(fetch_s / batches)} for each batch, with nothing else running."
     if cause and cause != place:
-        evidence += f" {percent(cause_share).capitalize()} of the loading is {common.quote(cause)}."
+        evidence += f" {common.quote(cause)} takes {percent(cause_share)} of that."
     # On the CPU, tensor work on data in memory competes for the same cores wherever it is done.
     unsure = not run.on_device and _only_tensor_work(run, at_site, loader, cause_share)
     level = common.severity(run, saves, 0.2 if unsure else common.PROBLEM_SHARE)
+    if restarts and level == NOTE:
+        return
     if any(f.kind == "sync-stall" and (f.saves_s or 0) > 0.7 * saves and f.severity != NOTE for f in earlier):
         level, saves = NOTE, 0.0
         evidence += " Without the wait for the GPU, reported above, this would be hidden."

@@ -28,6 +28,8 @@ HOUR_S = 3600
 
 
 def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
+    if (run.step_count or 0) < 5:
+        return
     pools = (
         ("GPU", "allocated_bytes", run.recording.last("device").get("memory_bytes")),
         ("Host", "resident_bytes", run.process.get("memory_bytes")),

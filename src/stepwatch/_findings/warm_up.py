@@ -34,7 +34,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         if seconds > 0.1 * sum(lines.values())
     ]
     first_use = sum(lines.values())
-    if first_use >= 0.02 and common.worth_saying(run, first_use):
+    if first_use >= max(0.02, common.NOTE_SHARE * run.past_startup_s):
         evidence = f"First use cost {listing(parts)}."
         if imports.sum() > 0.1:
             evidence += f" Imports took {duration(imports.sum())} more."
@@ -42,7 +42,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         yield Finding(
             KIND, NOTE, f"First use costs {duration(first_use)}, once", evidence, FIX, place, cost_s=first_use
         )
-    elif imports.sum() > max(0.5 * run.wall_s, 0.5):
+    elif imports.sum() > max(0.9 * run.wall_s, 0.5):
         place = run.place(run.top_line(importing, imports))
         evidence = "This run is so short that importing its libraries takes most of it."
         yield Finding(

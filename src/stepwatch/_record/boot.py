@@ -84,6 +84,8 @@ def _switch(session: Session) -> None:
     global _session
     _session = session
     if _hooks is not None:
+        _hooks.brief.end()
+        _hooks.rest()
         if isinstance(session, Recording):
             session.use_torch(sys.modules["torch"], _hooks)
         _hooks.session = session

@@ -10,6 +10,7 @@ from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from stepwatch import _format as fmt
+from stepwatch._record.brief import Brief
 
 if TYPE_CHECKING:
     from stepwatch._record.session import Session
@@ -23,13 +24,19 @@ def hide_frame(error: BaseException) -> None:
         error.__traceback__ = error.__traceback__.tb_next
 
 
+def _no_hook(optimizer: Any, args: Any, kwargs: Any) -> None:
+    return None
+
+
 class Hooks:
     """Each hook does nothing while torch.compile traces it, so that it adds no graph break and no guard."""
 
     def __init__(self, torch: Any, session: Session) -> None:
         self.session = session  # replaced in a forked child
+        self.brief = Brief()
         self._torch = torch
         self._undo: list[Callable[[], None]] = []
+        self._patches: dict[str, tuple[Any, Any, Any]] = {}
         self._compiling = torch.compiler.is_dynamo_compiling
         self._hook_loaders()
         self._hook_backward()
@@ -42,6 +49,17 @@ class Hooks:
         while self._undo:
             self._undo.pop()()
 
+    def rest(self, backward: bool = False, fetches: bool = False, update_starts: bool = False) -> None:
+        """Take the named hooks out while marks are brief, and put the others back."""
+        for name, resting in (("_engine_run_backward", backward), ("__next__", fetches)):
+            owner, original, wrapper = self._patches[name]
+            if vars(owner).get(name) in (original, wrapper):
+                setattr(owner, name, original if resting else wrapper)
+        # A compiled optimizer step is guarded on its hooks, so they stay as they are once anything is compiled.
+        table, key, before = self._update_start
+        if key in table and not getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0):
+            table[key] = _no_hook if update_starts else before
+
     def patch(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         original = vars(owner).get(name)
         if original is None:
@@ -50,6 +68,7 @@ class Hooks:
         wrapper: Any = functools.wraps(function)(make(function))
         installed = staticmethod(wrapper) if isinstance(original, staticmethod) else wrapper
         setattr(owner, name, installed)
+        self._patches[name] = (owner, original, installed)
         # Someone may have wrapped ours since. It then stays, and does nothing.
         self._undo.append(lambda: setattr(owner, name, original) if vars(owner).get(name) is installed else None)
 
@@ -74,7 +93,7 @@ class Hooks:
 
     def _hook_loaders(self) -> None:
         loaders = self._torch.utils.data.dataloader
-        compiling = self._compiling
+        compiling, brief = self._compiling, self.brief
 
         def make_iter(original: Any) -> Any:
             def wrapper(loader: Any) -> Any:
@@ -97,17 +116,20 @@ class Hooks:
             def wrapper(iterator: Any) -> Any:
                 if compiling():
                     return original(iterator)
-                session, caller = self.session, _frame().f_back
-                owner, node = session.begin_fetch(iterator, caller)
+                now, node = perf_counter_ns(), -1
+                if now >= brief.until or (brief.fetches and id(iterator) not in brief.fetches):
+                    node = self.session.begin_fetch(iterator, _frame().f_back)
+                elif brief.fetches:
+                    brief.append((now, brief.fetches[id(iterator)], 0))
+                    brief.steps += 1
                 try:
                     batch = original(iterator)
                 except BaseException as error:
-                    if node >= 0:
-                        session.end_pass(iterator, owner, caller, node)
+                    self.session.end_pass(iterator, _frame().f_back, node, now)
                     hide_frame(error)
                     raise
                 if node >= 0:
-                    session.mark(fmt.FETCHED, owner, caller, node)
+                    self.session.end_fetch(iterator, _frame().f_back, node)
                 return batch
 
             return wrapper
@@ -125,11 +147,13 @@ class Hooks:
     def _hook_backward(self) -> None:
         # The compiler calls the engine too, when it derives a backward graph.
         in_compiler = self._torch._guards.CompileContext.try_get
+        autograd, brief = self._torch.autograd, self.brief
 
         def make(original: Any) -> Any:
             def wrapper(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-                session, caller = self.session, _frame(1)
-                node = -1 if in_compiler() else session.begin_backward(outputs, caller)
+                now, node = perf_counter_ns(), -1
+                if now >= brief.until and not in_compiler():
+                    node = self.session.begin_backward(outputs, _frame(1))
                 try:
                     return original(outputs, *args, **kwargs)
                 except BaseException as error:
@@ -137,25 +161,37 @@ class Hooks:
                     raise
                 finally:
                     if node >= 0:
-                        session.end_backward(caller, node)
+                        self.session.end_backward(_frame(1), node)
+                    elif brief.backward:
+                        brief.append((perf_counter_ns(), brief.backward, 0))
+                        brief.steps += 1
 
             return wrapper
 
-        self.patch(self._torch.autograd, "_engine_run_backward", make)
+        self.patch(autograd, "_engine_run_backward", make)
 
     def _hook_optimizers(self) -> None:
         optimizers = sys.modules["torch.optim.optimizer"]
-        compiling = self._compiling
+        compiling, brief = self._compiling, self.brief
+        updates = brief.updates
 
         def before(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if not compiling():
+            if not compiling() and id(optimizer) not in updates:
                 self.session.begin_update(optimizer, _frame(1))
 
         def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if not compiling():
+            if compiling():
+                return
+            now = perf_counter_ns()
+            if now < brief.until and (code := updates.get(id(optimizer))):
+                brief.append((now, code, 0))
+                brief.steps += 1
+            else:
                 self.session.end_update(optimizer, _frame(1))
 
-        self._undo.append(optimizers.register_optimizer_step_pre_hook(before).remove)
+        handle = optimizers.register_optimizer_step_pre_hook(before)
+        self._update_start = (optimizers._global_optimizer_pre_hooks, handle.id, before)
+        self._undo.append(handle.remove)
         self._undo.append(optimizers.register_optimizer_step_post_hook(after).remove)
         self._after(optimizers.Optimizer, "__init__", "optimizer_made")
 

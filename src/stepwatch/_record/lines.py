@@ -15,8 +15,8 @@ from stepwatch._record.stacks import PACKAGE, Stacks
 # sys.settrace sees every library call too. A line that makes more than this runs on unwatched until it returns.
 DEEP_CALLS = 600
 # Measured cost of the interpreter's own work for one event, which no clock read of ours can enclose.
-CALL_EVENT_NS = 450
-LINE_EVENT_NS = 500
+CALL_EVENT_NS = 1500
+LINE_EVENT_NS = 1000
 
 _gettrace = sys.gettrace
 
@@ -47,7 +47,7 @@ class Lines:
     def start(self, frame: FrameType | None) -> None:
         self.on = True
         self._frame = 0
-        self.moved(self._stacks.node(frame))
+        self._node, self._sequence = self._stacks.node(frame), self.sequence()
 
     def stop(self) -> None:
         self.on = False
@@ -70,8 +70,11 @@ class Lines:
         return None
 
     def moved(self, node: int) -> None:
-        self._node = node
-        self._sequence = self.sequence()
+        """The line that was running has ended, or has reached a hook."""
+        sequence = self.sequence()
+        if sequence != self._sequence:
+            self._stacks.flag(self._node, fmt.BUILDS_GRAPH)
+        self._node, self._sequence = node, sequence
 
     def _mark(self, frame: FrameType, kind: int) -> None:
         now = perf_counter_ns()
@@ -83,10 +86,7 @@ class Lines:
                 node = stacks.child(self._parent, frame.f_code.co_filename, frame.f_lineno or 0)
             else:
                 node, self._frame = self._parent, 0
-            sequence = self.sequence()
-            if sequence != self._sequence:
-                stacks.flag(self._node, fmt.BUILDS_GRAPH)
-            self._node, self._sequence = node, sequence
+            self.moved(node)
             calls, self._calls = self._calls, 0
             self._sink.line(now, node, kind, LINE_EVENT_NS + calls * CALL_EVENT_NS)
         except Exception as error:
@@ -197,6 +197,7 @@ class SetTrace(Lines):
     def _come_back(self) -> None:
         try:
             if self.interrupted and get_ident() == self._sink.thread and not self.rival():
+                self.moved(self._node)
                 self.start(sys._getframe(2))
                 self._sink.line(perf_counter_ns(), self._node, fmt.RESUME, 0)
         except Exception as error:

@@ -9,10 +9,13 @@ from typing import Any
 
 def _words(path: str) -> list[str]:
     try:
-        with open(path) as file:
-            return file.read().split()
+        descriptor = os.open(path, os.O_RDONLY)
     except OSError:
         return []
+    try:
+        return os.read(descriptor, 256).decode().split()
+    finally:
+        os.close(descriptor)
 
 
 def cores() -> float:

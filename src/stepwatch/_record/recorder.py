@@ -24,11 +24,12 @@ from stepwatch._record.stacks import PACKAGE, Stacks
 from stepwatch._record.writer import Writer, warn
 
 NEVER = 2**63
-LINE_SHARE = 0.003
+LINE_SHARE = 0.0025
 RESERVE_NS = 10_000_000
-OPENING_NS = 600_000  # credit needed before lines are marked again
+HOOK_ENTRY_NS = 10_000  # measured cost of the way to a full mark and back, with cold caches
+OPENING_NS = 1_000_000  # credit needed before lines are marked again
 OVERDRAFT_NS = -6_000_000  # a step that has begun may finish on this
-EVENT_GAP_NS = 2_500_000  # between device events, while lines are not marked
+EVENT_GAP_NS = 20_000_000  # between device events, while lines are not marked
 QUIET_NS = 100_000_000  # after so long without a hook, the sampler has to restart the line marks
 # An event record blocks when the launch queue is full. That is the device's time, not stepwatch's.
 MAX_MARK_NS = 250_000
@@ -56,6 +57,7 @@ class Recorder:
         self.device: DeviceClock | None = None
         self.on_finish: list[Callable[[], None]] = []
         self.on_idle: Callable[[FrameType], None] = lambda frame: None
+        self.on_leave_brief: Callable[[], None] = lambda: None
         self.idle_at = NEVER  # when `on_idle` is next called, if no hook has been
         host = os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "host")
         self.writer = Writer(options.folder, f"{options.role}-{host.replace(os.sep, '_')}-{self.pid}")
@@ -106,24 +108,44 @@ class Recorder:
             self.device = DeviceClock(torch, self.writer)
             self._event_at = 0
 
-    def mark(self, kind: int, owner: int, frame: FrameType | None, node: int = -1) -> int:
+    def mark(self, kind: int, owner: int, frame: FrameType | None, node: int = -1, at: int = 0) -> int:
         """A mark at one of torch's hooks. Returns its node, or -1 if this thread is not the one being watched."""
         now = perf_counter_ns()
         try:
             if get_ident() != self.thread and not self._adopt_thread(kind):
                 return -1
-            if now >= self._event_at:
-                self._stamp(now)
             if node < 0:
                 node = self.stacks.node(frame)
             self._last_hook = now
             if now >= self._review_at or kind not in self._hook_kinds:
                 self._review(now, kind, node, frame)
+            if now >= self._event_at and not at:
+                self._stamp(now)
+            cost = min(perf_counter_ns() - now, MAX_MARK_NS)
+            entry = HOOK_ENTRY_NS
+            if self._traced:
+                entry *= 3  # the hook's own code is traced too
+                self._charge(cost + entry)
             code = node << NODE_SHIFT | owner << OWNER_SHIFT | self._traced | kind
-            self._marks += (now, code, (perf_counter_ns() - now) & 0xFFFFFFFF)
+            self._marks += (at or now, code, entry << 32 | cost)
         except Exception as error:
             self.fail(error)
         return node
+
+    def code(self, kind: int, owner: int, node: int) -> int:
+        """The code of a brief mark."""
+        return node << NODE_SHIFT | owner << OWNER_SHIFT | fmt.BRIEF | kind
+
+    def wants_hook_at(self) -> int:
+        waiting = self.device is not None and self.device.backend is not None
+        return min(self._review_at, self._event_at if waiting else NEVER)
+
+    def go_brief(self, step_ns: int) -> bool:
+        """Turn the last mark into a brief one, unless every mark is wanted."""
+        if self._traced or self.stopped or (self.device is not None and self.device.behind):
+            return False
+        self.sampler.usual_step_ns = step_ns
+        return self.writer.amend_last_mark(fmt.BRIEF)
 
     def line(self, now: int, node: int, kind: int, unseen_ns: int) -> None:
         """A mark at one of the user's lines. `unseen_ns` was spent in the interpreter's own tracing."""
@@ -132,9 +154,7 @@ class Recorder:
         self._traced = 0 if kind == fmt.PAUSE else TRACED
         budget = self._budget
         if node in self._seen:
-            cost = min(perf_counter_ns() - now, MAX_MARK_NS) + unseen_ns
-            # While the device is behind, the host's time is nearly free.
-            budget.credit_ns -= cost / 8 if self.device is not None and self.device.behind else cost
+            self._charge(min(perf_counter_ns() - now, MAX_MARK_NS) + unseen_ns)
             # Before the first hook this is set-up code, which must leave credit for the loop.
             floor = OVERDRAFT_NS if self._last_hook else -RESERVE_NS // 2
             if budget.credit_ns < floor and budget.available(now) < floor:
@@ -166,6 +186,7 @@ class Recorder:
 
     def sampled(self, now: int, node: int) -> None:
         """From the sampler's thread: scripts without hooks need help to get their lines marked again."""
+        self._last_hook = max(self._last_hook, self.writer.last_brief_mark_at())
         if now >= self.idle_at and now - self._last_hook > QUIET_NS:
             self._in_main_thread.request()
         elif self._lines_allowed and not self._traced and node:
@@ -180,7 +201,7 @@ class Recorder:
             self.stopped = True
             self._silence()
             warn(f"recording stopped after a fault ({type(error).__name__}: {error}). The job goes on without it.")
-            self.writer.note("fault", error=f"{type(error).__name__}: {error}")
+            self.writer.note("fault", error=f"{type(error).__name__}: {error}", where=_origin(error))
             try:  # noqa: SIM105
                 self.writer.flush()
             except Exception:
@@ -216,9 +237,14 @@ class Recorder:
         if self._on_collection in gc.callbacks:
             gc.callbacks.remove(self._on_collection)
 
+    def _charge(self, cost_ns: int) -> None:
+        # While the device is behind, the host's time is nearly free.
+        self._budget.credit_ns -= cost_ns / 8 if self.device is not None and self.device.behind else cost_ns
+
     def _silence(self) -> None:
         self._lines_allowed, self._traced, self._event_at, self._review_at, self.thread = False, 0, NEVER, NEVER, 0
         self.idle_at = NEVER
+        self.on_leave_brief()
         self.lines.stop()
 
     def _stamp(self, now: int) -> None:
@@ -231,7 +257,7 @@ class Recorder:
             self.device, self._event_at = None, NEVER
             self.writer.note("device_error", error=str(error).splitlines()[0])
             return
-        self._event_at = 0 if self._traced else now + EVENT_GAP_NS
+        self._event_at = 0 if self._traced else now + (0 if device.behind else EVENT_GAP_NS)
         if device.uuid != self._noted_uuid:
             self._noted_uuid = device.uuid
             self.sampler.gpu = self.aside(_nvml.gpu_with_uuid, device.uuid)
@@ -242,12 +268,12 @@ class Recorder:
         if kind not in self._hook_kinds:
             self._hook_kinds.add(kind)
             self.writer.wanted = True
+            self.sampler.loop_began(now)
             budget.credit_ns = max(budget.available(now), RESERVE_NS / 2)
         if self._traced and self.lines.lost():
             self._close()
         if self._traced:
             self.lines.moved(node)
-            budget.credit_ns -= 4_000 if self.device is not None and self.device.backend else 0
             if kind in STEP_ENDS and self._opened_by in (kind, -1):
                 self._opened_by = kind
                 self._rounds += 1
@@ -286,6 +312,7 @@ class Recorder:
                 self.on_idle(frame)
             if not self._traced:
                 now = perf_counter_ns()
+                self.on_leave_brief()
                 self._open(frame, -1)
                 if self._traced:
                     self.line(now, self.stacks.node(frame), fmt.RESUME, 0)
@@ -315,6 +342,14 @@ class Recorder:
         elif now - self._collecting_since > 1_000_000 and get_ident() == self.thread:
             node = self.stacks.node(sys._getframe().f_back)
             self.writer.note("collection", ns=now - self._collecting_since, node=node, freed=info["collected"])
+
+
+def _origin(error: Exception) -> list[str]:
+    found, entry = [], error.__traceback__
+    while entry is not None:
+        found.append(f"{os.path.basename(entry.tb_frame.f_code.co_filename)}:{entry.tb_lineno}")
+        entry = entry.tb_next
+    return found
 
 
 def _inside_stepwatch(frame: FrameType | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -16,9 +17,10 @@ if TYPE_CHECKING:
     from stepwatch._record.recorder import Recorder
 
 # Not a round number, so that it does not fall in step with a loop that sleeps.
-PERIOD_S = 0.0173
-FLUSH_NS = 500_000_000
-USAGE_NS = 100_000_000
+PERIOD_S = 0.0233
+LONGEST_PERIOD_S = 0.1013
+FLUSH_NS = 900_000_000
+USAGE_NS = 120_000_000
 
 
 class MainThreadCall:
@@ -43,10 +45,13 @@ class MainThreadCall:
             self._queued = self._add(self._function, self) == 0
 
     def __bool__(self) -> bool:
-        self._queued = False
-        frame = sys._getframe().f_back
-        if frame is not None:
-            self._action(frame)
+        try:
+            frame = sys._getframe().f_back
+            if frame is not None:
+                self._action(frame)
+        finally:
+            # Last of all: under tracing, Python 3.11 spins for ever on a call that is queued while this one runs.
+            self._queued = False
         return False
 
 
@@ -54,6 +59,8 @@ class Sampler:
     def __init__(self, recorder: Recorder) -> None:
         self.gpu: _nvml.Gpu | None = None
         self.cost_ns = 0
+        self.usual_step_ns = 0
+        self._usage_at = 0
         self._recorder = recorder
         self._usage = Usage(_thread.get_native_id())
         self._started = time.perf_counter_ns()
@@ -84,33 +91,49 @@ class Sampler:
             **fields,
         )
 
-    def _run(self) -> None:
-        recorder = self._recorder
-        flush_at = usage_at = 0
-        try:
-            while not self._stop.acquire(timeout=PERIOD_S * self._slowing()):
-                now = time.perf_counter_ns()
-                self._sample(now)
-                if now >= usage_at:
-                    self.note_usage()
-                    usage_at = now + min(USAGE_NS + (now - self._started) // 50, 20 * USAGE_NS)
-                if now >= flush_at:
-                    recorder.writer.flush()
-                    flush_at = now + FLUSH_NS
-                self.cost_ns = time.thread_time_ns()
-        except Exception as error:
-            recorder.fail(error)
-        finally:
-            self._running.release()
+    def loop_began(self, now: int) -> None:
+        self._started, self._usage_at = now, 0
 
-    def _slowing(self) -> float:
-        """A long run has samples enough at a lower rate."""
-        return min(1 + (time.perf_counter_ns() - self._started) / 120e9, 6)
+    def _run(self) -> None:
+        writer = self._recorder.writer
+        flush_at, period = 0, PERIOD_S
+        try:
+            while not self._stop.acquire(timeout=period):
+                now = time.perf_counter_ns()
+                age = now - self._started
+                # Each wake-up holds the script up, and a long run has samples enough at a lower rate.
+                period = min(PERIOD_S * (1 + age / 5e9), LONGEST_PERIOD_S)
+                # A quick step of the usual length is known from the marked ones. Only a stall needs a sample.
+                if age < 1e9 or now - writer.last_brief_mark_at() > 2 * self.usual_step_ns:
+                    self._sample(now)
+                if now >= self._usage_at:
+                    self.cost_ns = time.thread_time_ns()
+                    self.note_usage()
+                    self._usage_at = now + min(USAGE_NS + age // 6, 16 * USAGE_NS)
+                if now >= flush_at:
+                    writer.flush()
+                    flush_at = now + FLUSH_NS
+        except Exception as error:
+            self._recorder.fail(error)
+        finally:
+            self.cost_ns = time.thread_time_ns()
+            self._running.release()
 
     def _sample(self, now: int) -> None:
         recorder = self._recorder
-        frame = sys._current_frames().get(recorder.thread)
-        if frame is not None:
-            node = recorder.stacks.node(frame)
-            recorder.writer.samples += (now, node, recorder.stacks.library_function(frame))
-            recorder.sampled(now, node)
+        # Before Python 3.12, a collection can start inside `f_back` and let the other thread free the frame
+        # that is being read. That corrupts memory, so the collector waits for these few microseconds.
+        pause = sys.version_info < (3, 12) and gc.isenabled()
+        if pause:
+            gc.disable()
+        try:
+            frame = sys._current_frames().get(recorder.thread)
+            if frame is None:
+                return
+            node, function = recorder.stacks.node(frame), recorder.stacks.library_function(frame)
+            del frame
+        finally:
+            if pause:
+                gc.enable()
+        recorder.writer.samples += (now, node, function)
+        recorder.sampled(now, node)

@@ -17,6 +17,7 @@ from stepwatch._record.recorder import NEVER, Options, Recorder
 from stepwatch._record.variables import attributes
 
 MAX_LOADERS = 2000
+QUICK_STEP_NS = 15_000_000
 # Without an optimizer, steps are counted by the best signal there is.
 BY_FETCH, BY_BACKWARD, BY_UPDATE, BY_HAND = range(4)
 # A script with no hook at all is surveyed at these intervals instead.
@@ -35,10 +36,13 @@ class Session:
     def pass_ready(self, begun: tuple[int, int], iterator: Any, frame: FrameType) -> None:
         return None
 
-    def begin_fetch(self, iterator: Any, frame: FrameType | None) -> tuple[int, int]:
-        return 0, -1
+    def begin_fetch(self, iterator: Any, frame: FrameType | None) -> int:
+        return -1
 
-    def end_pass(self, iterator: Any, owner: int, frame: FrameType | None, node: int) -> None:
+    def end_fetch(self, iterator: Any, frame: FrameType | None, node: int) -> None:
+        return None
+
+    def end_pass(self, iterator: Any, frame: FrameType | None, node: int, began: int) -> None:
         return None
 
     def fetcher_made(self, fetcher: Any) -> Any:
@@ -76,10 +80,15 @@ class Recording(Session):
         self.steps = 0
         self.on_step: list[Callable[[int], None]] = []
         self._counted_by = BY_FETCH
-        self._stepped: set[int] = set()
-        self._updating: tuple[int, Any, int] | None = None
+        self._turn: dict[int, int] = {}
+        self._updating: tuple[int, int] | None = None
+        self._nested = False
+        self._fetches_in_a_row = 0
+        self._full_rounds = 0
+        self._round_at = self._changed_at = 0
         self._loaders: dict[int, tuple[int, Any]] = {}
         self._loader_count = 0
+        self._has_workers = False
         self._iterators: dict[int, int] = {}
         self._anomaly_cost: list[int] = []
         self._compiled_until_us = time_ns() // 1000
@@ -88,6 +97,7 @@ class Recording(Session):
     def use_torch(self, torch: Any, hooks: Hooks) -> None:
         recorder = self.recorder
         self._hooks = hooks
+        recorder.on_leave_brief = self._in_full
         recorder.use_torch(torch)
         self._inspector = Inspector(recorder)
         if recorder.options.role == "main":
@@ -97,6 +107,7 @@ class Recording(Session):
     def begin_pass(self, loader: Any, frame: FrameType) -> tuple[int, int]:
         if get_ident() != self.recorder.thread:
             return 0, -1
+        self._changed()
         owner = self._inspect(self._pass_begun, loader, frame) or 0
         return owner, self.mark(fmt.PASS, owner, frame)
 
@@ -109,29 +120,56 @@ class Recording(Session):
             self._iterators[id(iterator)] = owner
             self.mark(fmt.PASS_READY, owner, frame, node)
 
-    def begin_fetch(self, iterator: Any, frame: FrameType | None) -> tuple[int, int]:
-        owner = self._iterators.get(id(iterator), 0)
-        if self._counted_by == BY_FETCH and get_ident() == self.recorder.thread:
+    def begin_fetch(self, iterator: Any, frame: FrameType | None) -> int:
+        if get_ident() != self.recorder.thread:
+            return -1
+        owner, brief = self._iterators.get(id(iterator), 0), self._hooks.brief
+        if brief.on and not brief.fetches and self._counted_by > BY_FETCH:
+            return -1  # a loader's batch ends no step here
+        self._in_full()
+        if self._counted_by == BY_FETCH:
             self._count_step(BY_FETCH, frame)
-        return owner, self.mark(fmt.FETCH, owner, frame)
+        return self.mark(fmt.FETCH, owner, frame)
 
-    def end_pass(self, iterator: Any, owner: int, frame: FrameType | None, node: int) -> None:
+    def end_fetch(self, iterator: Any, frame: FrameType | None, node: int) -> None:
+        owner = self._iterators.get(id(iterator), 0)
+        self.mark(fmt.FETCHED, owner, frame, node)
+        self._fetches_in_a_row += 1
+        # Inference, or a pass that evaluates. A training step that follows would be missed by a loader's marks.
+        if self._fetches_in_a_row > 8:
+            self._round_done({id(iterator): self.recorder.code(fmt.FETCH, owner, node)}, "fetches")
+
+    def end_pass(self, iterator: Any, frame: FrameType | None, node: int, began: int) -> None:
+        if get_ident() != self.recorder.thread:
+            return
+        owner, marked = self._iterators.get(id(iterator), 0), node >= 0 or id(iterator) in self._hooks.brief.fetches
+        self._in_full()
         self.steps -= self._counted_by == BY_FETCH
+        if not marked:
+            node = self.mark(fmt.FETCH, owner, frame, at=began)
         self.mark(fmt.EXHAUSTED, owner, frame, node)
 
     def begin_backward(self, outputs: Any, frame: FrameType) -> int:
-        if perf_counter_ns() >= self._inspector.check_at and get_ident() == self.recorder.thread:
+        if get_ident() != self.recorder.thread:
+            return -1
+        self._in_full()
+        self._fetches_in_a_row = 0
+        if perf_counter_ns() >= self._inspector.check_at:
             self._inspect(self._inspector.before_backward, outputs)
-        if self._counted_by <= BY_BACKWARD and get_ident() == self.recorder.thread:
+        if self._counted_by <= BY_BACKWARD:
             self._count_step(BY_BACKWARD, frame)
         return self.mark(fmt.BACKWARD, 0, frame)
 
     def end_backward(self, frame: FrameType, node: int) -> None:
         self.mark(fmt.BACKWARD_END, 0, frame, node)
+        if self._counted_by == BY_BACKWARD and not self._inspector.optimizers:
+            self._round_done({0: self.recorder.code(fmt.BACKWARD_END, 0, node)}, "backward")
 
     def begin_update(self, optimizer: Any, frame: FrameType) -> None:
         if self._updating is not None and _inside_another_update(frame):
+            self._nested = True
             return
+        self._in_full()
         inspector = self._inspector
         tracked = inspector.optimizers.get(id(optimizer)) or self._inspect(inspector.track, optimizer)
         if tracked is None:
@@ -142,24 +180,34 @@ class Recording(Session):
             self._inspect(inspector.before_update, tracked, optimizer, frame)
         node = self.mark(fmt.UPDATE, tracked.number, frame)
         if node >= 0:
-            self._updating = (id(optimizer), tracked, node)
+            self._updating = (id(optimizer), node)
 
     def end_update(self, optimizer: Any, frame: FrameType) -> None:
-        if self._updating is None or self._updating[0] != id(optimizer):
+        updating, tracked = self._updating, self._inspector.optimizers.get(id(optimizer))
+        # Where marks are brief, an update's start goes unmarked.
+        ours = updating[0] == id(optimizer) if updating else not self._nested
+        if tracked is None or not ours or get_ident() != self.recorder.thread:
             return
-        (_, tracked, node), self._updating = self._updating, None
+        node = updating[1] if updating else -1
+        whole_step = not self._hooks.brief.on
+        self._in_full()
+        self._updating, self._fetches_in_a_row = None, 0
         tracked.steps += 1
-        self.mark(fmt.UPDATE_END, tracked.number, frame, node)
-        if perf_counter_ns() >= self._inspector.check_at:
+        node = self.mark(fmt.UPDATE_END, tracked.number, frame, node)
+        if whole_step and perf_counter_ns() >= self._inspector.check_at:
             self._inspect(self._check, tracked, optimizer, frame)
         # Several optimizers that take turns make one step, which is counted when the first of them comes round.
-        stepped = self._stepped
-        if self._counted_by <= BY_UPDATE and (tracked.number in stepped or not stepped):
-            stepped.clear()
-            self._count_step(BY_UPDATE, frame, optimizer)
-        stepped.add(tracked.number)
+        if id(optimizer) in self._turn or not self._turn:
+            turn, self._turn = self._turn, {}
+            if self._counted_by <= BY_UPDATE:
+                self._count_step(BY_UPDATE, frame, optimizer)
+            if turn and not self._nested:
+                self._round_done(turn, "updates")
+        self._turn[id(optimizer)] = self.recorder.code(fmt.UPDATE_END, tracked.number, node)
 
     def step(self, frame: FrameType) -> None:
+        if self.recorder.torch is not None:
+            self._changed()
         if self.mark(fmt.STEP, 0, frame) >= 0 and self.recorder.torch is not None:
             self._count_step(BY_HAND, frame)
 
@@ -170,9 +218,11 @@ class Recording(Session):
 
     def parameter_made(self, parameter: Any) -> None:
         self._inspector.parameter_made(parameter)
+        self._changed()
 
     def tell(self, event: str, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.recorder.options.role == "main":
+            self._changed()
             handler = getattr(self if event == "anomaly_set" else self._inspector, event)
             self._inspect(lambda: handler(frame, *args, **kwargs))
 
@@ -181,6 +231,42 @@ class Recording(Session):
             self.recorder.writer.note("anomaly_on", node=self.recorder.stacks.node(frame))
             self._anomaly_cost += (0, 0)
             self._hooks.time_anomaly_stacks(self._anomaly_cost)
+
+    def _changed(self) -> None:
+        """Something other than a step has happened, so the next few are marked in full."""
+        self._in_full()
+        self._full_rounds = 0
+
+    def _in_full(self) -> None:
+        brief = self._hooks.brief
+        if brief.on:
+            if self._counted_by == BY_FETCH or not brief.fetches:
+                self.steps += brief.steps // max(len(brief.updates), 1)
+            brief.end()
+            self._hooks.rest()
+
+    def _round_done(self, codes: dict[int, int], signal: str) -> None:
+        """A step has ended with a full mark. If steps are quick, the next ones get brief marks."""
+        now, recorder, brief = perf_counter_ns(), self.recorder, self._hooks.brief
+        if not self._full_rounds:
+            self._changed_at = now
+        step_ns = (now - self._round_at) // (brief.steps + 1)
+        self._round_at, brief.steps = now, 0
+        self._full_rounds += 1
+        if self._full_rounds < 3 or step_ns > QUICK_STEP_NS or self.on_step or self._counted_by == BY_HAND:
+            return
+        # Surveys come at ever longer intervals, and checks need a full step.
+        until = min(recorder.wants_hook_at(), now + max(now - self._changed_at, 20_000_000))
+        if signal != "fetches":
+            until = min(until, self._inspector.check_at)
+        if until > now and recorder.go_brief(step_ns):
+            if signal == "backward":
+                brief.backward = codes[0]
+            else:
+                getattr(brief, signal).update(codes)
+            # The end of a pass with workers is always marked, since they take time to stop.
+            self._hooks.rest(signal == "updates", signal != "fetches" and not self._has_workers, signal == "updates")
+            brief.on, brief.until, brief.append = True, until, recorder.writer.marks.extend
 
     def _inspect(self, work: Callable[..., Any], *args: Any) -> Any:
         device = self.recorder.device
@@ -212,6 +298,7 @@ class Recording(Session):
             self._loaders[key] = (number, weakref.ref(loader, lambda _: self._loaders.pop(key, None)))
             if number < MAX_LOADERS:
                 described = settings.loader(loader, attributes(loader), self.recorder.torch)
+                self._has_workers |= bool(described["num_workers"])
                 self.recorder.writer.note("loader", id=number, **described)
         self._inspector.pass_begun(frame)
         return self._loaders[key][0]

@@ -54,6 +54,17 @@ class Writer:
     def note(self, note: str, /, **fields: Any) -> None:
         self.notes.append({"note": note, "t": time.perf_counter_ns(), **fields})
 
+    def amend_last_mark(self, flag: int) -> bool:
+        with self._lock:
+            if self.marks:
+                self.marks[-2] |= flag
+            return bool(self.marks)
+
+    def last_brief_mark_at(self) -> int:
+        """The time of the latest mark if that is a brief one, else 0."""
+        last = self.marks[-3:]
+        return last[0] if last and last[1] & fmt.BRIEF else 0
+
     def flush(self) -> None:
         with self._lock:
             tables = {fmt.MARKS: self.marks, fmt.EVENTS: self.events, fmt.SAMPLES: self.samples}

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from stepwatch._model import Report
 from stepwatch._words import count, duration, percent, size
 
+SLOW_STARTUP_S = 8
+
 
 @dataclass
 class Section:
@@ -145,7 +147,8 @@ def _timers(report: Report) -> Section:
 
 
 def _lines(report: Report, limit: int) -> Section:
-    lines = [line for line in report.lines if not (line.code or "").startswith(("import ", "from "))]
+    # Set-up is listed only where it is long: every script spends a few seconds on importing torch.
+    lines = [line for line in report.lines if not 0.8 * (line.true_s or 0) < (line.startup_s or 0) < SLOW_STARTUP_S]
     lines = [line for line in lines[:limit] if max(line.true_s or 0, line.host_s or 0) > 0.002 * (report.wall_s or 0)]
     if report.device.name is None and report.source == "run":
         rows = [[duration(line.true_s), f"{line.file}:{line.line}", line.code or ""] for line in lines]

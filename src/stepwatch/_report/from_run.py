@@ -8,7 +8,7 @@ from stepwatch import _findings
 from stepwatch import _format as fmt
 from stepwatch import _model as model
 from stepwatch._analyse.run import Run
-from stepwatch._analyse.steps import LOOP
+from stepwatch._analyse.steps import LOOP, STARTUP
 from stepwatch._nvml import throttle_names
 from stepwatch._report import lanes, trials, verdict
 from stepwatch._words import count, listing
@@ -39,11 +39,11 @@ def build(run: Run, earlier: list[model.Finding] | None = None) -> model.Report:
         steps=run.step_count,
         steps_estimated=run.steps.signal == "loop" and run.step_count != len(run.steps),
         epochs=trials.epochs(run),
-        overhead_s=run.overhead_s,
+        overhead_s=run.overhead_between(0, run.wall_s),
         phases=run.phases,
         input=model.Input(
             float(run.host[run.fetching].sum()) if fetched else None,
-            float(run.costs.true[LOOP:-1, run.fetching].sum()) if fetched else None,
+            float((run.true + run.one_offs.in_loop)[run.fetching].sum()) if fetched else None,
         ),
         device=model.Device(
             name=run.recording.last("device").get("name"),
@@ -74,7 +74,11 @@ def _lines(run: Run) -> list[model.Line]:
     host, true = (run.stacks.by_line(values.sum(0)) for values in (run.costs.host, run.costs.true))
     ranked = sorted({*host, *true}, key=lambda line: (-max(host.get(line, 0), true.get(line, 0)), line))
     places = [(run.stacks.place_of(*line), line) for line in ranked[:MAX_LINES]]
-    return [model.Line(p.file, p.line, host.get(line, 0.0), true.get(line, 0.0), p.code) for p, line in places]
+    early = run.stacks.by_line(run.costs.true[STARTUP])
+    return [
+        model.Line(p.file, p.line, host.get(line, 0.0), true.get(line, 0.0), p.code, early.get(line, 0.0))
+        for p, line in places
+    ]
 
 
 def _timers(run: Run) -> list[model.Timer]:

@@ -23,16 +23,16 @@ def exhausted_iterator(run: Run) -> Finding | None:
 
 def _empty_passes(run: Run) -> Finding | None:
     timeline = run.timeline
-    marks = timeline.of_kind(fmt.FETCHED, fmt.EXHAUSTED)
+    marks = timeline.of_kind(fmt.PASS, fmt.FETCHED, fmt.EXHAUSTED)  # a pass's first batches are always marked
     for owner in np.flatnonzero(np.bincount(timeline.owner[marks])):
         own = marks[timeline.owner[marks] == owner]
-        ended = timeline.kind[own] == fmt.EXHAUSTED
-        empty = own[1:][ended[1:] & ended[:-1]]
+        no_batch = timeline.kind[own] != fmt.FETCHED
+        empty = own[1:][(timeline.kind[own[1:]] == fmt.EXHAUSTED) & no_batch[:-1]]
         # Code that takes batches in groups asks once more after the end, in every epoch.
-        if len(empty) and not ended.all() and ended[np.searchsorted(own, empty[0]) :].all():
+        if len(empty) and not no_batch.all() and no_batch[np.searchsorted(own, empty[0]) :].all():
             statement = run.stacks.statement(timeline.site[empty[0]])
             if statement and statement.is_loop and not any(c.endswith("islice") for c in statement.calls):
-                evidence = f"It gave {count((~ended).sum(), 'batch', 'batches')}, and then none in {count(len(empty), 'later pass', 'later passes')}."
+                evidence = f"After its first batches, it gave none in {count(len(empty), 'pass', 'passes')}."
                 return surveys.finding(
                     "The data runs out after one pass", evidence, RESTART, run.stacks.place(timeline.site[empty[0]])
                 )

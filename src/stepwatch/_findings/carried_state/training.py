@@ -102,6 +102,8 @@ def weights_not_reset(run: Run) -> Finding | None:
         carried, reset = _compare_weights(run, before, trial)
         if not carried or not trial.optimizers or _made(run, trial.optimizers[0]) != _made(run, before.optimizers[0]):
             continue
+        if any(check["trained"] == 0 for check in surveys.during(run, "check", trial)):
+            return None  # these are the weights of a stale optimizer, and no trial uses them
         # Stages of one training keep all their weights on purpose. Folds differ in their data and in nothing else.
         checks = [next(iter(surveys.during(run, "check", t)), {}) for t in (before, trial)]
         alike = all(checks[0].get(name) == checks[1].get(name) for name in ("rate", "parameters"))
