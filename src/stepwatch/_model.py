@@ -95,7 +95,7 @@ class Operator:
     name: str
     shapes: str | None
     calls: int
-    host_s: float
+    host_s: float | None
     device_s: float | None
     first_s: float | None
     later_s: float | None
@@ -118,6 +118,7 @@ class Gpu:
     samples: int
     mean_pct: float | None
     zero_samples: int
+    max_pct: float | None = None
 
 
 @dataclass

@@ -118,6 +118,6 @@ def _feeders(users: list[Statement]) -> set[Statement]:
             if statement.writes & wanted and not statement.is_loop:
                 found.add(statement)
                 wanted = wanted | statement.reads
-        if loop.is_loop and (loop.writes & wanted or "next" in loop.calls):
+        if loop.is_loop and "range" not in loop.calls and (loop.writes & wanted or "next" in loop.calls):
             found.add(loop)
     return found

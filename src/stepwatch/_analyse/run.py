@@ -16,6 +16,7 @@ from stepwatch._analyse.stacks import Line, Stacks
 from stepwatch._analyse.steady import Steady, find_steady
 from stepwatch._analyse.steps import AFTER, EVALUATION, LOOP, STARTUP, find_steps
 from stepwatch._analyse.timeline import Timeline
+from stepwatch._analyse.trace.windows import join_windows
 from stepwatch._analyse.trials import Trial, find_trials
 from stepwatch._analyse.waits import Wait, find_waits
 from stepwatch._model import Place
@@ -34,6 +35,7 @@ class Run:
         self.timeline = Timeline(recording, self.stacks)
         self.steps = find_steps(self.timeline, self.stacks)
         self.trials: list[Trial] = find_trials(recording, self.timeline, self.steps)
+        self.profile = join_windows(recording, self.timeline, self.stacks)
         self.workers = [Run(worker) for worker in workers or []]
         self.wall_s = self.timeline.wall_s
 
@@ -93,7 +95,8 @@ class Run:
         return spent[self.steps.ends] - spent[self.steps.begins]
 
     def steady_in(self, trial: Trial) -> Steady:
-        return find_steady(self.step_times[trial.first : trial.stop])
+        own = slice(trial.first, trial.stop)
+        return find_steady(self.step_times[own][~self.profiled[own]])
 
     @cached_property
     def longest_trial(self) -> Trial | None:
@@ -132,6 +135,21 @@ class Run:
         sampler_s = np.diff(np.interp([begin_s, end_s], [0, *at], [0, *sampler_ns]))[0] * 1e-9
         marks = slice(*np.searchsorted(self.timeline.at, [begin_s, end_s]))
         return float(self.timeline.felt[marks].sum() + SAMPLER_FELT * sampler_s)
+
+    @cached_property
+    def worker_batch_s(self) -> float | None:
+        """How long a loader's worker takes for one batch."""
+        times = [worker.timeline.host[worker.timeline.of_kind(fmt.FETCH)] for worker in self.workers]
+        return float(np.concatenate(times).mean()) if any(map(len, times)) else None
+
+    @cached_property
+    def profiled(self) -> np.ndarray:
+        """Whether each step ran under `--ops`, which slows it."""
+        found = np.zeros(len(self.steps), bool)
+        for note in self.notes["ops"]:
+            begin, end = self.timeline.seconds(np.array([note["start"], note["t"]]))
+            found |= (self.timeline.at[self.steps.ends] > begin) & (self.timeline.at[self.steps.begins] < end)
+        return found
 
     @property
     def on_device(self) -> bool:

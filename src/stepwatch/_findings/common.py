@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stepwatch._analyse.run import Run
+from stepwatch._analyse.trace.profile import Profile
 from stepwatch._model import NOTE, PROBLEM, Finding, Place
 
 PROBLEM_SHARE = 0.05
@@ -15,12 +16,13 @@ MIN_PROBLEM_S = 0.1
 NOTE_SHARE = 0.03
 
 
-def severity(run: Run, saves_s: float | None, share: float = PROBLEM_SHARE) -> str:
-    return PROBLEM if (saves_s or 0) >= max(share * run.past_startup_s, MIN_PROBLEM_S) else NOTE
+def severity(run: Run | Profile, saves_s: float | None, share: float = PROBLEM_SHARE) -> str:
+    floor = MIN_PROBLEM_S if isinstance(run, Run) else 0  # a trace is a short sample of a long run
+    return PROBLEM if (saves_s or 0) >= max(share * run.past_startup_s, floor) else NOTE
 
 
-def worth_saying(run: Run, seconds: float) -> bool:
-    return seconds >= max(NOTE_SHARE * run.past_startup_s, 0.05)
+def worth_saying(run: Run | Profile, seconds: float) -> bool:
+    return seconds >= max(NOTE_SHARE * run.past_startup_s, MIN_PROBLEM_S / 2 if isinstance(run, Run) else 0)
 
 
 def explained(run: Run, earlier: Sequence[Finding]) -> np.ndarray:

@@ -8,6 +8,8 @@ from stepwatch import _format as fmt
 from stepwatch._analyse import roles
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.stacks import Line
+from stepwatch._analyse.trace.profile import STEP, Profile
+from stepwatch._analyse.trace.spans import Spans
 from stepwatch._findings import common
 from stepwatch._model import NOTE, Finding
 from stepwatch._words import count, duration, percent
@@ -145,3 +147,29 @@ def _describe(run: Run, line: Line, nodes: np.ndarray, seconds: float, rounds: f
         fix += " In TrainingArguments, see `logging_steps` and `save_steps`."
     title = "Saving takes time from training" if saving else "Work outside the model takes time from training"
     return Finding(KIND, level, title, evidence, fix, run.place(line), None, seconds, seconds, nodes)
+
+
+def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
+    stalls = sum(finding.saves_s or 0 for finding in earlier if finding.kind == "sync-stall")
+    seconds = profile.idle_s("other_host_work_s") - stalls
+    if seconds < 0.1 * profile.past_startup_s:
+        return
+    gaps, rows = profile.idle["other_host_work_s"] > 0, profile.operators
+    late = Spans(profile.gaps[1].start[gaps], profile.gaps[1].end[gaps])
+    totals = np.bincount(rows["name"], late.within(rows["start"], rows["end"]) * ~profile.named(rows, STEP)) * 1e-9
+    heavy = sorted(np.flatnonzero(totals > seconds / 3), key=lambda name: totals[name])
+    operator = int(np.argmax(rows["name"] == heavy[0])) if heavy else -1
+    yield Finding(
+        KIND,
+        NOTE,  # a trace is too short to tell work in every step from set-up
+        "The GPU waits while the host does something else",
+        f"It idled for {duration(seconds)} in {count(gaps.sum(), 'long gap')}, with nothing launched. "
+        + (
+            f"{duration(totals[heavy[0]])} of that is in {profile.describe(operator)}."
+            if heavy
+            else "No operator accounts for much of it."
+        ),
+        "For the line that takes this time, use `stepwatch run` on the script.",
+        profile.origins.place(operator),
+        cost_s=seconds,
+    )

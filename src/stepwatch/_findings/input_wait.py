@@ -8,6 +8,9 @@ import numpy as np
 from stepwatch import _format as fmt
 from stepwatch._analyse import roles
 from stepwatch._analyse.run import Run
+from stepwatch._analyse.trace.origins import parse_place
+from stepwatch._analyse.trace.profile import FETCH, Profile
+from stepwatch._analyse.trace.spans import Spans
 from stepwatch._findings import common
 from stepwatch._model import NOTE, Finding, Place
 from stepwatch._read.recording import Note
@@ -45,6 +48,10 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     fetch_s = float(run.host[free].sum())
     batches = max(len(run.timeline.of_kind(fmt.FETCH)), run.step_count or 1)
     saves = max(exposed - batches * HANDOVER_S * (loader is not None), 0.0)
+    if loader and loader["num_workers"] and (batch_s := run.worker_batch_s) is not None:
+        # Workers that keep up leave only the cost of starting them and of handing batches over.
+        others_s = float(run.true[~run.fetching].sum())
+        saves = min(saves, 1.2 * max(batches * batch_s / loader["num_workers"] - others_s, 0) + batch_s * _passes(run))
     if not common.worth_saying(run, saves):
         return
     place = run.place(next(iter(sites)))
@@ -76,6 +83,10 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         saves or None,
         free,
     )
+
+
+def _passes(run: Run) -> int:
+    return max(len(run.timeline.of_kind(fmt.PASS)) - 1, 0)
 
 
 def _users_place(run: Run, place: Place | None, cause: Place | None) -> Place | None:
@@ -119,7 +130,7 @@ def _fix(run: Run, loader: Note | None, has_cause: bool, fetch_s: float) -> str:
     if loader is None:
         return f"{cheaper} load ahead: put this code in a Dataset, and use a DataLoader with `num_workers`."
     workers, cores = loader["num_workers"] or 0, math.floor(run.process["cores"])
-    if loader["dataset"] in IN_MEMORY and not has_cause:
+    if loader["dataset"] in IN_MEMORY and loader["batch_size"] and not has_cause:
         return (
             "The data is already in memory, and the DataLoader copies it one sample at a time. "
             "Take each batch at once: `for rows in torch.randperm(len(x)).split(batch_size): x[rows]`."
@@ -146,3 +157,39 @@ def _mostly_waits(run: Run, workers: int) -> bool:
     busy = (cpu[-1] - cpu[0]) * 1e-9 / (at[-1] - at[0])
     share = 1.0 if loader is not run else run.host[run.fetching].sum() / max(run.host.sum(), 1e-9)
     return busy < 1 - share / 2
+
+
+def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
+    fetches = profile.fetches
+    saves = profile.idle_s("loading_s") if len(profile.work) else profile.fetch_s
+    if not len(fetches) or not common.worth_saying(profile, saves):
+        return
+    workers = profile.named(fetches, ".*MultiProcessing").any()
+    evidence = f"{count(len(fetches), 'fetch', 'fetches')} took {duration(profile.fetch_s)}"
+    evidence += f", and the GPU was idle for {duration(profile.exposed_fetch_s)} of that." if len(profile.work) else "."
+    cause = _slowest_function(profile)
+    if cause:
+        evidence += f" Most of the time is in {cause.code}(), at {cause}."
+    yield Finding(
+        KIND,
+        common.severity(profile, saves),
+        f"The {'GPU' if len(profile.work) else 'model'} waits for data",
+        evidence,
+        "The loader has workers, but they do not keep up: add more, or make each sample cheaper."
+        if workers
+        else "Load ahead with `num_workers` (now 0), or make each sample cheaper.",
+        profile.origins.place(int(np.argmax(profile.named(profile.operators, FETCH)))),
+        cause,
+        profile.exposed_fetch_s,
+        saves,
+    )
+
+
+def _slowest_function(profile: Profile) -> Place | None:
+    """The innermost Python function that holds over half of the loading."""
+    frames, fetching = profile.trace.frames, Spans.of_rows(profile.fetches)
+    frames = frames[np.isin(frames["thread"], profile.fetches["thread"])]
+    frames = frames[fetching.within(frames["start"], frames["end"]) == frames["end"] - frames["start"]]
+    totals = np.bincount(frames["name"], frames["end"] - frames["start"]) * 1e-9
+    heavy = sorted(np.flatnonzero(totals > profile.fetch_s / 2), key=lambda name: totals[name])
+    return next(filter(None, (parse_place(profile.trace.texts[name]) for name in heavy)), None)

@@ -9,6 +9,7 @@ from stepwatch._analyse import roles
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.stacks import Line
 from stepwatch._analyse.timeline import NO_LAG_S
+from stepwatch._analyse.trace.profile import Profile
 from stepwatch._findings import common
 from stepwatch._model import NOTE, Finding
 from stepwatch._words import count, duration, percent
@@ -109,3 +110,23 @@ def _on_the_cpu(run: Run, compute: np.ndarray, looped: tuple[Line, float] | None
             run.place(line),
             cost_s=seconds,
         )
+
+
+def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
+    stalls = sum(finding.saves_s or 0 for finding in earlier if finding.kind == "sync-stall")
+    seconds = profile.idle_s("launching_s") - stalls
+    if len(profile.work) < 10 or seconds < 0.1 * profile.past_startup_s:
+        return
+    ending = np.searchsorted(profile.work["start"], profile.gaps[0].end[:-1])
+    operator = profile.costliest(profile.work_operator[ending], profile.idle["launching_s"][:-1])
+    typical = float(np.median(profile.work["end"] - profile.work["start"])) * 1e-9
+    evidence = (
+        f"The GPU idled for {duration(seconds)} in short gaps, waiting for the next launch. A typical kernel ran "
+    )
+    evidence += f"for {duration(typical)}." + (
+        f" The most gaps come before {profile.describe(operator)}." if operator >= 0 else ""
+    )
+    # The profiler itself slows the host, so the bar is higher than for a run.
+    level = common.severity(profile, seconds, 0.25)
+    title = "The operations are too small to keep the GPU busy"
+    yield Finding(KIND, level, title, evidence, LARGER, profile.origins.place(operator), None, seconds, seconds)

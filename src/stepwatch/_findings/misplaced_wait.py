@@ -2,7 +2,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from stepwatch._analyse.run import Run
+from stepwatch._analyse.trace.profile import Profile
+from stepwatch._analyse.trace.spans import Spans
 from stepwatch._findings import common
 from stepwatch._model import NOTE, Finding
 from stepwatch._words import duration, listing
@@ -48,3 +52,30 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
             )
         )
     yield from found[:2]
+
+
+def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
+    calls = profile.calls[profile.blocking]
+    waited = profile.waited_ns
+    operator = profile.costliest(profile.call_operator[profile.blocking], waited)
+    if operator < 0 or common.has_problem(earlier, "sync-stall"):
+        return
+    alike = (
+        np.append(profile.operators["name"], -1)[profile.call_operator[profile.blocking]]
+        == profile.operators["name"][operator]
+    )
+    shown_s, waited_s = float((calls["end"] - calls["start"])[alike].sum()) * 1e-9, float(waited[alike].sum()) * 1e-9
+    if waited_s < 0.05 * profile.past_startup_s or waited_s < shown_s / 2:
+        return
+    during = Spans.of_rows(calls[alike]).within(profile.work["start"], profile.work["end"])
+    cause = profile.costliest(profile.work_operator, during)
+    yield Finding(
+        KIND,
+        NOTE,
+        f"{profile.name(profile.operators[operator])} looks slow ({duration(shown_s)}), but it costs {duration(shown_s - waited_s)}",
+        f"It waits {duration(waited_s)} for work that is already queued, most of all for {profile.describe(cause)}.",
+        "Leave it as it is. To go faster, make the work that it waits for smaller.",
+        profile.origins.place(operator),
+        profile.origins.place(cause),
+        waited_s,
+    )

@@ -7,9 +7,10 @@ import numpy as np
 
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.source import names_in
+from stepwatch._analyse.trace.profile import Profile
 from stepwatch._findings import common
 from stepwatch._model import Finding
-from stepwatch._words import duration, percent
+from stepwatch._words import count, duration, percent, size
 
 KIND = "slow-transfer"
 EXPLANATION = """\
@@ -82,3 +83,28 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
 def _blocks_the_host(run: Run) -> np.ndarray:
     """`model(x.to(device))` both copies and computes. It counts if the host, not a kernel, spent its time."""
     return (run.host > 0.8 * run.true) & (run.host > 1e-3 * np.maximum(run.hits, 1)) & ((run.utilisation or 0) < 50)
+
+
+def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
+    seconds = profile.exposed_s(profile.transfers) / profile.devices
+    if not seconds or not common.worth_saying(profile, seconds):
+        return
+    copies = profile.work[profile.transfers]
+    lengths = copies["end"] - copies["start"]
+    pageable = lengths[profile.named(copies, ".*Pageable")].sum() / lengths.sum()
+    operator = profile.costliest(profile.work_operator[profile.transfers], lengths)
+    moved = float(np.maximum(copies["bytes"], 0).astype(float).sum())
+    evidence = f"{count(len(copies), 'copy', 'copies')} between host and GPU ran for {duration(seconds)} with no kernel beside them"
+    evidence += f", and moved {size(moved)} at {size(moved / lengths.sum() * 1e9)} a second." if moved else "."
+    yield Finding(
+        KIND,
+        common.severity(profile, seconds, 0.1),
+        "Copying to or from the GPU is slow",
+        evidence + (f" The largest share is in {profile.describe(operator)}." if operator >= 0 else ""),
+        "Copy from pinned memory (`pin_memory=True`) with `non_blocking=True`, or keep the data on the GPU."
+        if pageable > 0.5
+        else "Copy less: keep data on the GPU, or send a smaller type. Otherwise copy on a second stream, beside the kernels.",
+        profile.origins.place(operator),
+        cost_s=seconds,
+        saves_s=seconds * pageable * PINNED_GAIN if pageable > 0.5 else None,
+    )

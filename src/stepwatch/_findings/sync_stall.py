@@ -7,10 +7,11 @@ import numpy as np
 from stepwatch._analyse import roles
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.source import Statement
+from stepwatch._analyse.trace.profile import Profile
 from stepwatch._analyse.waits import Wait, replayed_share
 from stepwatch._findings import common
 from stepwatch._model import NOTE, Finding
-from stepwatch._words import duration, listing
+from stepwatch._words import count, duration, listing
 
 KIND = "sync-stall"
 EXPLANATION = """\
@@ -98,4 +99,31 @@ def _fix(run: Run, wait: Wait, statement: Statement | None) -> str:
     return (
         "Do not read a GPU value here: `if tensor`, printing and boolean masks all do. "
         "Use `torch.where` for masks, and check or print only every hundred steps or so."
+    )
+
+
+def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
+    waits = profile.waited_ns > 100_000
+    calls, waited = profile.blocking[waits], profile.waited_ns[waits]
+    if len(calls) < 2:
+        return
+    # Without a wait the host would be that much ahead, and so much of the idle time up to the next would be hidden.
+    names = ["launching_s", "other_host_work_s"] + ["loading_s"] * (not common.has_problem(earlier, "input-wait"))
+    after = np.searchsorted(profile.calls["end"][calls], profile.gaps[0].end) - 1
+    idle = np.bincount(after + 1, sum(profile.idle[name] for name in names), len(calls) + 1)[1:]
+    gains = np.minimum(idle, waited)
+    saves = float(gains.sum()) * 1e-9
+    if not common.worth_saying(profile, saves):
+        return
+    operator = profile.costliest(profile.call_operator[calls], gains)
+    yield Finding(
+        KIND,
+        common.severity(profile, saves),
+        "Waiting for the GPU leaves it idle afterwards",
+        f"{count(len(calls), 'call')} waited {duration(waited.sum() * 1e-9)} for the queue to empty, most of all in "
+        f"{profile.describe(operator)}. The GPU then idled while the host prepared more work.",
+        "Read values from the GPU less often, and upload with `non_blocking=True` from pinned memory.",
+        profile.origins.place(operator),
+        cost_s=saves,
+        saves_s=saves,
     )

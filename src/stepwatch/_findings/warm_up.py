@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from stepwatch import _format as fmt
 from stepwatch._analyse.run import Run
+from stepwatch._analyse.trace.operators import first_call_excess
+from stepwatch._analyse.trace.profile import Profile
 from stepwatch._findings import common
 from stepwatch._model import NOTE, Finding
 from stepwatch._words import duration, listing
@@ -54,3 +56,27 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
             place,
             cost_s=float(imports.sum()),
         )
+
+
+def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
+    calls = profile.first_use_calls
+    costs = {int(call): float(profile.call_own_ns[call]) * 1e-9 for call in calls}
+    parts = [
+        (
+            s,
+            f"{profile.name(profile.calls[c])} under {profile.describe(profile.call_operator[c])}",
+            int(profile.call_operator[c]),
+        )
+        for c, s in costs.items()
+    ]
+    paid = {operator for _, _, operator in parts}
+    parts += [
+        (s, f"the first {profile.describe(op)}", op) for op, s in first_call_excess(profile).items() if op not in paid
+    ]
+    parts.sort(reverse=True)
+    seconds = sum(part[0] for part in parts)
+    if seconds > 0.1 * profile.wall_s:
+        evidence = f"First use cost {listing([f'{duration(s)} in {what}' for s, what, _ in parts[:3]])}."
+        fix = "Nothing to fix, but this trace says little about later steps. Run a few before you start the profiler."
+        place = profile.origins.place(parts[0][2])
+        yield Finding(KIND, NOTE, f"First use costs {duration(seconds)}, once", evidence, fix, place, cost_s=seconds)

@@ -43,7 +43,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     restarts = {site: passes for site, passes in restarts.items() if len(passes) >= len(run.trials)}
     if not restarts:
         return
-    batch_s = _batch_s(run)
+    batch_s = run.worker_batch_s or 0.0
     costs = {site: sum(max(seconds - batch_s, 0) for _, seconds in passes) for site, passes in restarts.items()}
     site, saves = max(costs, key=lambda s: costs[s]), sum(costs.values())
     if not common.worth_saying(run, saves):
@@ -69,8 +69,3 @@ def _edges_s(run: Run, marks: np.ndarray) -> float:
     at = run.timeline.true_at[marks]
     ending = at[-1] - at[-2] if run.timeline.kind[marks[-1]] == fmt.EXHAUSTED else 0.0
     return float(at[1] - at[0] + at[3] - at[2] + ending)
-
-
-def _batch_s(run: Run) -> float:
-    times = [w.timeline.host[w.timeline.of_kind(fmt.FETCH)] for w in run.workers]
-    return float(np.median(np.concatenate(times))) if any(map(len, times)) else 0.0

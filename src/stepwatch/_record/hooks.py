@@ -9,7 +9,6 @@ from time import perf_counter_ns
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from stepwatch import _format as fmt
 from stepwatch._record.brief import Brief
 
 if TYPE_CHECKING:
@@ -71,6 +70,16 @@ class Hooks:
         self._patches[name] = (owner, original, installed)
         # Someone may have wrapped ours since. It then stays, and does nothing.
         self._undo.append(lambda: setattr(owner, name, original) if vars(owner).get(name) is installed else None)
+
+    def before(self, owner: Any, name: str, action: Callable[[], None]) -> None:
+        def make(original: Any) -> Any:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                action()
+                return original(*args, **kwargs)
+
+            return wrapper
+
+        self.patch(owner, name, make)
 
     def _after(self, owner: Any, name: str, event: str) -> None:
         """Tell the session once a rarely used function has returned."""

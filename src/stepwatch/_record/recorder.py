@@ -28,7 +28,7 @@ LINE_SHARE = 0.0025
 RESERVE_NS = 10_000_000
 HOOK_ENTRY_NS = 10_000  # measured cost of the way to a full mark and back, with cold caches
 OPENING_NS = 1_000_000  # credit needed before lines are marked again
-OVERDRAFT_NS = -6_000_000  # a step that has begun may finish on this
+OVERDRAFT_NS = -40_000_000  # a step that has begun may finish on this
 EVENT_GAP_NS = 20_000_000  # between device events, while lines are not marked
 QUIET_NS = 100_000_000  # after so long without a hook, the sampler has to restart the line marks
 # An event record blocks when the launch queue is full. That is the device's time, not stepwatch's.
@@ -53,6 +53,8 @@ class Recorder:
         self.pid = os.getpid()
         self.thread = get_ident()
         self.stopped = False
+        self.insist = False  # mark lines whatever it costs
+        self.on_line: Callable[[], None] | None = None
         self.torch: Any = None
         self.device: DeviceClock | None = None
         self.on_finish: list[Callable[[], None]] = []
@@ -132,6 +134,11 @@ class Recorder:
             self.fail(error)
         return node
 
+    def forgive(self) -> None:
+        """Make sure that the next step's lines are marked, whatever the first ones cost."""
+        self._budget.credit_ns = max(self._budget.credit_ns, 2 * OPENING_NS)
+        self._review_at = self._rounds = 0
+
     def code(self, kind: int, owner: int, node: int) -> int:
         """The code of a brief mark."""
         return node << NODE_SHIFT | owner << OWNER_SHIFT | fmt.BRIEF | kind
@@ -151,13 +158,15 @@ class Recorder:
         """A mark at one of the user's lines. `unseen_ns` was spent in the interpreter's own tracing."""
         if self._event_at != NEVER:
             self._stamp(now)
+        if self.on_line is not None and kind == fmt.LINE:
+            self.on_line()
         self._traced = 0 if kind == fmt.PAUSE else TRACED
         budget = self._budget
         if node in self._seen:
             self._charge(min(perf_counter_ns() - now, MAX_MARK_NS) + unseen_ns)
             # Before the first hook this is set-up code, which must leave credit for the loop.
             floor = OVERDRAFT_NS if self._last_hook else -RESERVE_NS // 2
-            if budget.credit_ns < floor and budget.available(now) < floor:
+            if budget.credit_ns < floor and budget.available(now) < floor and not self.insist:
                 self._close()
                 self._review_at = 0
         else:
@@ -191,9 +200,7 @@ class Recorder:
             self._in_main_thread.request()
         elif self._lines_allowed and not self._traced and node:
             quiet = now - self._last_hook > QUIET_NS and self._budget.available(now) > OPENING_NS
-            if quiet or (
-                node not in self._seen and self.stacks.is_line(node) and self._budget.credit_ns > OVERDRAFT_NS / 2
-            ):
+            if quiet or (node not in self._seen and self.stacks.is_line(node) and self._budget.credit_ns > -RESERVE_NS):
                 self._in_main_thread.request()
 
     def fail(self, error: Exception) -> None:
@@ -269,7 +276,8 @@ class Recorder:
             self._hook_kinds.add(kind)
             self.writer.wanted = True
             self.sampler.loop_began(now)
-            budget.credit_ns = max(budget.available(now), RESERVE_NS / 2)
+            if len(self._hook_kinds) == 1:
+                budget.credit_ns = max(budget.available(now), RESERVE_NS / 2)
         if self._traced and self.lines.lost():
             self._close()
         if self._traced:
@@ -277,7 +285,11 @@ class Recorder:
             if kind in STEP_ENDS and self._opened_by in (kind, -1):
                 self._opened_by = kind
                 self._rounds += 1
-                if self._rounds >= 2 and budget.available(now) < 0:
+                if (
+                    self._rounds >= 1
+                    and not self.insist
+                    and budget.available(now) < (0 if self._rounds > 1 else -RESERVE_NS)
+                ):
                     self._close()
         elif self._lines_allowed and budget.available(now) > OPENING_NS:
             # A window that a deep library call has interrupted goes on at once.

@@ -13,6 +13,7 @@ from stepwatch import _format as fmt
 from stepwatch._record import settings
 from stepwatch._record.hooks import Hooks
 from stepwatch._record.inspector import Inspector
+from stepwatch._record.operators import OperatorWindows
 from stepwatch._record.recorder import NEVER, Options, Recorder
 from stepwatch._record.variables import attributes
 
@@ -102,6 +103,8 @@ class Recording(Session):
         self._inspector = Inspector(recorder)
         if recorder.options.role == "main":
             recorder.on_finish.append(self._last_notes)
+            if recorder.options.ops:
+                OperatorWindows(recorder, hooks, self.on_step)
             recorder.on_idle, recorder.idle_at = self._idle, perf_counter_ns() + IDLE_SURVEY_NS
 
     def begin_pass(self, loader: Any, frame: FrameType) -> tuple[int, int]:
@@ -282,9 +285,11 @@ class Recording(Session):
             self._counted_by, self.steps = signal, 0
             self.recorder.idle_at = NEVER
         self.steps += 1
+        if self.steps in (3, 12):  # past the usual warm-up
+            self.recorder.forgive()
         if self.steps >= self._inspector.survey_at_step:
             self._inspect(self._inspector.step_survey, frame, self.steps, optimizer)
-        for action in self.on_step:
+        for action in self.on_step[:]:
             # Fetches and backward passes are counted as they begin, and an optimizer may yet turn up.
             if signal >= BY_UPDATE:
                 action(self.steps)

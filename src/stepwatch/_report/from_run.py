@@ -9,6 +9,7 @@ from stepwatch import _format as fmt
 from stepwatch import _model as model
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.steps import LOOP, STARTUP
+from stepwatch._analyse.trace import operators
 from stepwatch._nvml import throttle_names
 from stepwatch._report import lanes, trials, verdict
 from stepwatch._words import count, listing
@@ -59,9 +60,12 @@ def build(run: Run, earlier: list[model.Finding] | None = None) -> model.Report:
         notices=_notices(run),
         _detail=_detail(run),
     )
+    if run.profile is not None:
+        report.operators = operators.costliest(run.profile)
     if steady is not None and len(run.step_times):
         report.step_time = model.StepTime(float(run.step_times[0]), steady.typical_s, steady.warmup)
     report.verdict = verdict.of_run(report, run)
+    report.notices += _about_operators(run, report)
     return report
 
 
@@ -133,6 +137,24 @@ def _notices(run: Run) -> list[str]:
     if reasons := throttle_names(int(np.bitwise_or.reduce(run.usage("throttle")[1].astype(int), initial=0))):
         found.append(f"The GPU's clock was held down by {listing(reasons)}.")
     return found
+
+
+def _about_operators(run: Run, report: model.Report) -> list[str]:
+    if run.profile is not None:
+        found = [*run.profile.trace.notices]
+        if len(run.steps) and run.profiled.all():
+            return [*found, "--ops profiled every step and slowed each, so there are no step statistics."]
+        return found + [
+            f"--ops slowed {count(run.profiled.sum(), 'step')}, which the step statistics leave out."
+        ] * bool(run.profiled.any())
+    if run.notes["ops_yielded"]:
+        return ["--ops gave way to the script's own profiler. Give that one's trace to `stepwatch report`."]
+    line = run.top_line(run.true > 0)
+    statement = line and run.statement(line)
+    casts = statement and any("autocast" in call for block in statement.enclosing() for call in block.calls)
+    if casts or any(finding.kind in ("launch-bound", "slow-transfer") for finding in report.findings):
+        return [f"To see the operators{' and casts' if casts else ''} inside these lines, run again with --ops."]
+    return []
 
 
 def _detail(run: Run) -> model.Detail:

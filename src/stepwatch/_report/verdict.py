@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from stepwatch._analyse.run import Run
-from stepwatch._model import PROBLEM, Report
+from stepwatch._model import PROBLEM, Gpu, Report
 from stepwatch._words import count, duration, listing, percent
 
+IDLE_PCT, SATURATED_PCT = 50, 85
 TENSOR_CORES = 8  # the compute capability from which a GPU has TF32 and bfloat16
 
 
@@ -39,6 +40,8 @@ def _limit(run: Run) -> str:
         return f"The costliest line past start-up is {line}." if line else ""
     if not run.on_device:
         return f"The model's own arithmetic on the CPU is the limit: {share} of the run past start-up."
+    if run.utilisation is not None and run.utilisation < 60:
+        return f"The model takes {share} of the run past start-up, with the GPU at {run.utilisation:.0f}% utilisation."
     options = _unused_options(run)
     return f"The GPU's work on the model is the limit: {share} of the run past start-up." + (
         f" You could try {listing(options)}." if options else ""
@@ -59,3 +62,16 @@ def _unused_options(run: Run) -> list[str]:
     if not run.notes["compilation"] and run.past_startup_s > 120:
         options.append("`torch.compile` (if shapes are fixed, for about a minute's compilation)")
     return options
+
+
+def of_utilisation(gpus: list[Gpu]) -> str:
+    means = {gpu.name: gpu.mean_pct for gpu in gpus if gpu.mean_pct is not None}
+    if not means:
+        return "Utilisation is unavailable, as it is under MIG and on some drivers."
+    used = [mean for mean in means.values() if mean >= 1] or list(means.values())
+    mean, subject = sum(used) / len(used), "The GPU was" if len(used) == 1 else "The GPUs were"
+    unused = f" {count(len(means) - len(used), 'other GPU')} did nothing." if len(used) < len(means) else ""
+    if mean >= SATURATED_PCT:
+        return f"{subject} saturated: some kernel ran {mean:.0f}% of the time, which says nothing of how well it used the GPU.{unused}"
+    state = "mostly idle" if mean < IDLE_PCT else "partly idle"
+    return f"{subject} {state}: {mean:.0f}% utilisation on average.{unused} To see what it waits for: stepwatch run train.py"

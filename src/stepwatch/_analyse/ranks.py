@@ -1,0 +1,68 @@
+"""One small summary for each rank. Ranks are compared by durations alone, never by their clocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from stepwatch import _format as fmt
+from stepwatch._analyse import roles
+from stepwatch._analyse.run import Run
+from stepwatch._analyse.trace.profile import Profile
+from stepwatch._analyse.trace.spans import Spans
+from stepwatch._model import Place
+
+
+@dataclass
+class RankSummary:
+    path: Path
+    rank: int | None
+    ranks: int | None
+    steps: int | None
+    wall_s: float
+    loop_s: float
+    step_s: float | None
+    waiting_s: float  # where a rank would wait for the others
+    costs: dict[Place | str, float] = field(default_factory=dict)  # the rest, by line or by activity
+    ended: str | None = None
+    attempt: int = 0
+    host: str | None = None
+
+
+def of_run(run: Run) -> RankSummary:
+    stacks = run.stacks
+    syncing = run.stacks.where(lambda node: (s := stacks.statement(node)) and s.blocks) & ~run.fetching & run.on_device
+    waits = (run.roles.role == roles.BACKWARD) | stacks.tagged(fmt.COLLECTIVE_TAG)
+    waits |= stacks.where(
+        lambda node: (s := stacks.statement(node)) and any(c.startswith("torch.distributed.") for c in s.calls)
+    )
+    costs = list(stacks.by_line(run.true * ~waits * ~syncing).items())[:60]
+    launch = run.process["launch"]
+    reason = run.recording.last("end").get("reason")
+    return RankSummary(
+        run.recording.path,
+        run.rank,
+        run.settings.get("ranks", launch.get("WORLD_SIZE", launch.get("SLURM_NTASKS"))),
+        run.step_count,
+        run.wall_s,
+        float(run.true.sum()),
+        run.steady and run.steady.typical_s,
+        float(run.true[waits].sum()),
+        {stacks.place_of(*line): seconds for line, seconds in costs},
+        {None: "killed", "exit": "finished", "steps": "--steps"}.get(reason, reason),
+        launch.get("TORCHELASTIC_RESTART_COUNT", 0),
+        run.process["host"],
+    )
+
+
+def of_profile(profile: Profile, path: Path) -> RankSummary:
+    costs: dict[Place | str, float] = {name: profile.idle_s(name) for name in profile.idle if len(profile.work)}
+    costs["its_own_kernels_s"] = Spans.of_rows(profile.work[~profile.collectives]).seconds
+    steps = (profile.steps["end"] - profile.steps["start"]) * 1e-9
+    step_s = float(np.median(steps)) if len(steps) else None
+    trace, waiting = profile.trace, profile.exposed_s(profile.collectives)
+    return RankSummary(
+        path, trace.rank, trace.ranks, len(steps) or None, profile.wall_s, profile.wall_s, step_s, waiting, costs
+    )

@@ -1,0 +1,1 @@
+"""Measures a profiler trace: one analysis for saved traces and for `--ops`."""

@@ -1,0 +1,124 @@
+"""`--ops`: short windows of torch's profiler, over the first steps and a few steady ones.
+
+The profiler's low-level calls are used, because its context manager synchronises and would start CUDA.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from _thread import get_ident
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any
+
+from stepwatch._record.hooks import Hooks
+from stepwatch._record.recorder import Recorder
+
+FIRST_STEPS = 3
+STEADY_STEPS = range(20, 24)
+MAX_LINES = 5000  # in one window
+MAX_WINDOW_NS = 20_000_000_000
+MAX_WINDOWS = 6
+ANCHOR = "stepwatch anchor"
+
+
+class OperatorWindows:
+    def __init__(self, recorder: Recorder, hooks: Hooks, on_step: list[Callable[[int], None]]) -> None:
+        self._recorder, self._torch, self._on_step = recorder, recorder.torch, on_step
+        self._wanted, self._yielded = True, False
+        self._started = self._lines = self._windows = 0
+        self._with_device = False
+        self._anchors: list[int] = []
+        self._prepare = self._torch._C._autograd._prepare_profiler
+        recorder.insist, recorder.on_line = True, self._line
+        on_step.append(self._step)
+        recorder.on_finish.insert(0, self._close)
+        hooks.before(self._torch.autograd.profiler, "_prepare_profiler", self._yield)
+        hooks.before(self._torch.autograd.profiler, "_enable_profiler", self._yield)
+        if hasattr(os, "register_at_fork"):  # a child would go on profiling into its memory, for ever
+            os.register_at_fork(before=lambda: recorder.aside(self._close))
+
+    def _line(self) -> None:
+        self._lines += 1
+        device = self._recorder.device
+        if self._lines > MAX_LINES or (self._started and perf_counter_ns() - self._started > MAX_WINDOW_NS):
+            self._want(False)
+        elif self._wanted and not (device and device.capturing):
+            # CUDA is profiled only once the script has started it.
+            if self._started and not self._with_device and self._torch.cuda._initialized:
+                self._recorder.aside(self._close)
+            if not self._started:
+                self._recorder.aside(self._open)
+
+    def _step(self, done: int) -> None:
+        if done in (FIRST_STEPS, STEADY_STEPS.stop):
+            self._want(False)
+        elif done in (1, STEADY_STEPS.start) and not self._wanted:
+            self._want(True)
+        if done >= STEADY_STEPS.stop:
+            self._on_step.remove(self._step)
+
+    def _want(self, wanted: bool) -> None:
+        recorder = self._recorder
+        self._wanted = recorder.insist = wanted and not self._yielded
+        self._lines, recorder.on_line = 0, self._line if self._wanted else None
+        recorder.aside(self._open if self._wanted else self._close)
+        recorder.forgive()
+
+    def _yield(self) -> None:
+        if not self._yielded:
+            self._yielded = True
+            self._recorder.writer.note("ops_yielded")
+            self._want(False)
+
+    def _open(self) -> None:
+        torch = self._torch
+        if self._started or self._windows >= MAX_WINDOWS or torch.autograd._profiler_enabled():
+            return
+        native = torch._C._profiler
+        self._with_device = torch.cuda._initialized
+        activities = {native.ProfilerActivity.CPU, *[native.ProfilerActivity.CUDA] * self._with_device}
+        config = native.ProfilerConfig(
+            native.ProfilerState.KINETO, True, False, False, False, False, native._ExperimentalConfig()
+        )
+        self._windows += 1
+        self._started = perf_counter_ns()
+        with _QuietStderr():
+            self._prepare(config, activities)
+            torch._C._autograd._enable_profiler(config, activities)
+        self._anchors = [self._anchor() for _ in range(5)]
+
+    def _anchor(self) -> int:
+        """A named event at a known time, by which the profiler's clock is put on the recorder's."""
+        handle = self._torch._C._autograd._record_function_with_args_enter(ANCHOR)
+        now = perf_counter_ns()
+        self._torch._C._autograd._record_function_with_args_exit(handle)
+        return now
+
+    def _close(self) -> None:
+        if not self._started or get_ident() != self._recorder.thread:
+            return
+        writer, started, self._started = self._recorder.writer, self._started, 0
+        if self._with_device and self._recorder.device is not None:
+            self._recorder.device.drain(5)  # kernels that have not run would be missing from the trace
+        name = f"ops-{writer.stem}-{self._windows}.json"
+        with _QuietStderr():
+            result = self._torch._C._autograd._disable_profiler()
+            result.save(os.path.join(writer.folder, name))
+        writer.note("ops", file=name, start=started, anchors=self._anchors)
+
+
+class _QuietStderr:
+    """The profiler logs each start and stop from C++, into the script's own output."""
+
+    def __enter__(self) -> None:
+        if sys.stderr is not None:
+            sys.stderr.flush()
+        self._saved, nothing = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nothing, 2)
+        os.close(nothing)
+
+    def __exit__(self, *_: Any) -> None:
+        os.dup2(self._saved, 2)
+        os.close(self._saved)

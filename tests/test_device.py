@@ -1,0 +1,185 @@
+"""The CUDA path. Figures are checked against the simulator's own log of what happened."""
+
+import groundtruth
+import pytest
+from harness import finding, problems
+from pytest import approx
+
+MODEL = """
+model = nn.Sequential(*[nn.Linear(4096, 4096, device="cuda") for _ in range(2)])
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+x = torch.ones(2048, 4096, device="cuda")
+"""
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"CUDASIM_DRIFT_PPM": "900"}, {"CUDASIM_DRIFT_PPM": "-900"}, {"CUDASIM_QUEUE_DEPTH": "12"}],
+    ids=str,
+)
+@pytest.mark.parametrize("pause", [0.001, 0.03], ids=["queue never empties", "queue empties"])
+def test_true_time_matches_the_kernels(space, settings, pause):
+    source = f"""
+        torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+        for _ in range(60):
+            torch.cuda._sleep(20_000_000)
+            torch.cuda._sleep(5_000_000)
+            torch.cuda._sleep(1_000_000)
+            time.sleep({pause})
+    """
+    report = space.report(source, device="simulator", env={**settings, "CUDASIM_LOG": "truth.jsonl"})
+    log = groundtruth.read(space.folder / "truth.jsonl")
+    kernels = [(r["end_ns"] - r["start_ns"]) * 1e-9 for r in log if r["kind"] == "kernel"][-180:]
+    for index, text in enumerate(["20_000_000", "5_000_000", "(1_000_000"]):
+        assert space.row(report, text)["true_s"] == approx(sum(kernels[index::3]), rel=0.05)
+    assert len([r for r in log if r["kind"] == "wait" and r["reason"] == "sync"]) == 1
+
+
+def test_no_synchronisation_and_no_context_is_added(space):
+    space.write(
+        MODEL.replace('"cuda"', '"cuda:1"')
+        + """
+for step in range(20):
+    model(x).mean().backward()
+    optimizer.step()
+print([torch._C._cuda_hasPrimaryContext(index) for index in range(2)])
+"""
+    )
+    outputs, waits = [], []
+    for name, words in (("plain", []), ("watched", ["-m", "stepwatch", "run", "--json", "report.json"])):
+        import sys
+
+        env = {"CUDASIM_LOG": name, "CUDASIM_DEVICES": "2"}
+        outputs.append(space.execute([sys.executable, *words, "train.py"], "simulator", env).stdout)
+        waits.append([(r["name"], r["reason"]) for r in groundtruth.read(space.folder / name) if r["kind"] == "wait"])
+    assert waits[0] == waits[1] and outputs[0] == outputs[1] != ""
+    assert space.row(space.read(), "backward")["true_s"] > 0.3
+
+
+def test_cuda_is_never_started_for_the_script(space):
+    space.report(
+        "torch.ones(3).sum()\nimport atexit\natexit.register(lambda: print(torch.cuda.is_initialized()))", device="gpu"
+    )
+    assert space.output.stdout == "False\n"
+
+
+def test_graph_capture_and_forked_workers_survive(space):
+    report = space.report(
+        MODEL
+        + """
+side = torch.cuda.Stream()
+with torch.cuda.stream(side):
+    model(x).mean().backward()
+torch.cuda.synchronize()
+graph = torch.cuda.CUDAGraph()
+optimizer.zero_grad()
+with torch.cuda.graph(graph):
+    loss = model(x).mean()
+    time.sleep(1)
+    loss.backward()
+for batch in DataLoader(torch.ones(30, 2), num_workers=1):
+    graph.replay()
+    optimizer.step()
+""",
+        device="gpu",
+    )
+    assert report["steps"] == 30 and any("several streams" in notice for notice in report["notices"])
+    assert space.row(report, "replay")["true_s"] > 5 * space.row(report, "replay")["host_s"]
+
+
+def test_other_accelerators_are_timed_by_generic_events(space):
+    source = """
+        from stepwatch._record import device
+        torch.npu, device.started_backend = torch.cuda, lambda torch: "npu" if torch.cuda._initialized else None
+        torch.cuda._sleep(1)
+        for _ in range(20):
+            torch.cuda._sleep(10_000_000)
+    """
+    assert space.row(space.report(source, device="simulator"), "10_000_000")["true_s"] == approx(0.2, rel=0.05)
+
+
+def test_a_failing_nvml_is_null_and_throttling_is_stated(space):
+    env = {"CUDASIM_NVML_UNSUPPORTED": "nvmlDeviceGetUtilizationRates", "CUDASIM_THROTTLE_REASONS": "32"}
+    report = space.report(
+        MODEL + "for _ in range(80):\n    model(x).mean().backward()\n    optimizer.step()", device="simulator", env=env
+    )
+    assert report["device"]["utilisation_pct"] is None and "heat" in report["notices"][0]
+    assert problems(report) == [] and "mixed precision" in report["verdict"]
+
+
+def test_running_out_of_device_memory_is_the_scripts_own_error(space):
+    space.write("kept = []\nwhile True:\n    kept.append(torch.empty(10**9, device='cuda'))")
+    done = space.stepwatch("run", "train.py", device="simulator")
+    assert done.returncode == 1 and "ended with OutOfMemoryError" in done.stderr
+
+
+FAULTS = {
+    "sync-stall": (
+        "time.sleep(0.015)\n    loss = model(x).mean()\n    loss.backward()\n    optimizer.step()\n    loss.item()",
+        "loss.item()",
+    ),
+    "misleading-timer": (
+        "t = time.time()\n    loss = model(x).mean()\n    print(time.time() - t)\n    loss.backward()\n    optimizer.step()",
+        "print(",
+    ),
+    "slow-transfer": ("x = big.to('cuda')\n    model(x[:64]).mean().backward()\n    optimizer.step()", "big.to"),
+    "launch-bound": (
+        "for row in x[:100, :64]:\n        y = small(row)\n    y.sum().backward()\n    optimizer.step()",
+        "small(row)",
+    ),
+    "cleanup": (
+        "time.sleep(0.015)\n    model(x).mean().backward()\n    optimizer.step()\n    torch.cuda.empty_cache()",
+        "empty_cache",
+    ),
+    "memory-growth": (
+        "loss = model(x).mean()\n    kept.append(loss)\n    time.sleep(0.01)\n    torch.cuda.synchronize()",
+        "kept.append",
+    ),
+}
+NEAR_MISSES = {
+    "a wait that exposes nothing": "loss = model(x).mean()\n    loss.backward()\n    optimizer.step()\n    loss.item()",
+    "a timer that synchronises": "torch.cuda.synchronize()\n    t = time.time()\n    model(x).mean().backward()\n    optimizer.step()\n"
+    "    torch.cuda.synchronize()\n    print(time.time() - t)",
+    "a small upload": "y = big[:1].to('cuda')\n    model(x).mean().backward()\n    optimizer.step()",
+    "logging that the GPU hides": "model(x).mean().backward()\n    optimizer.step()\n    time.sleep(0.008)",
+}
+LOOP = MODEL + "big, small, kept = torch.ones(8192, 4096), nn.Linear(64, 1).cuda(), []\nfor step in range(70):\n    "
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_faults_on_the_gpu(space, kind):
+    body, text = FAULTS[kind]
+    report = space.report(LOOP + body, device="simulator")
+    assert kind in problems(report), report["findings"]
+    assert finding(report, kind)["place"]["line"] == space.line(text)
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_on_the_gpu(space, name):
+    assert problems(space.report(LOOP + NEAR_MISSES[name], device="simulator")) == []
+
+
+def test_blocking_launches_are_a_debug_mode(space):
+    report = space.report(LOOP + NEAR_MISSES["a small upload"], device="simulator", env={"CUDA_LAUNCH_BLOCKING": "1"})
+    assert problems(report) == ["debug-mode"]
+
+
+@pytest.mark.parametrize("width, expected", [("64 + step", ["recompile"]), ("64", [])])
+def test_cudnn_tuning_with_changing_shapes(space, width, expected):
+    source = f"""
+        torch.backends.cudnn.benchmark = True
+        model = nn.Conv2d(128, 128, 5).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(40):
+            x = torch.ones(32, 128, 64, {width}, device="cuda")
+            model(x).mean().backward()
+            optimizer.step()
+    """
+    assert problems(space.report(source, device="simulator")) == expected
+
+
+@pytest.mark.parametrize("width, expected", [(2048, ["unused-device"]), (8, [])])
+def test_a_model_left_on_the_cpu(space, width, expected):
+    source = f"model = nn.Linear({width}, {width})\nfor _ in range(12):\n    model(torch.ones(256, {width})).sum().backward()"
+    assert problems(space.report(source, device="gpu")) == expected
