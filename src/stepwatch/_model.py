@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields, is_dataclass
+from importlib import import_module
 from typing import Any
 
 # 1: the first schema. Fields may be added without a new number.
@@ -176,6 +177,15 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The JSON report."""
         return {"schema": SCHEMA, **plain(self)}
+
+    def __str__(self) -> str:
+        return import_module("stepwatch._render.terminal").as_text(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return import_module("stepwatch._render.terminal").as_html(self)
 
     def metrics(self) -> dict[str, float]:
         """The measured numbers under flat names, for an experiment tracker."""

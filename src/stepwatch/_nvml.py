@@ -39,6 +39,10 @@ class Gpu:
             "throttle": _attempt(lambda: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)),
         }
 
+    def processes(self) -> int | None:
+        """How many processes compute on it. Their ids would be the host's, which a container cannot match."""
+        return _attempt(lambda: len(self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)))
+
 
 def gpus() -> list[Gpu]:
     def find() -> list[Gpu]:

@@ -85,7 +85,7 @@ class Run:
     @cached_property
     def step_count(self) -> int | None:
         if self.steps.signal == "loop":
-            return round(self.costs.hits[:, self.steps.loop_node].sum())
+            return round(self.costs.hits[:, self.steps.loop_node].sum()) - self.steps.loop_exits
         return len(self.steps) or None
 
     @cached_property

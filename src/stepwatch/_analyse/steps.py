@@ -24,7 +24,8 @@ class Steps:
     begins: np.ndarray
     ends: np.ndarray
     zone: np.ndarray  # of each interval
-    loop_node: int = 0  # with the signal "loop": the first line of its body. Only some of its rounds are seen.
+    loop_node: int = 0  # with the signal "loop": its header. Only some of its rounds may have been seen
+    loop_exits: int = 0  # the visits to the header that began no round
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -142,16 +143,20 @@ def _steps_of_a_plain_loop(timeline: Timeline, stacks: Stacks, zone: np.ndarray)
         zone[: after_imports[0] if len(after_imports) else 0] = STARTUP
         zone[imports[timeline.node[:-1]]] = STARTUP
         return Steps(None, np.array([], int), np.array([], int), zone)
-    rounds = lines[timeline.site[lines] == node]
+    visits = lines[timeline.site[lines] == node]
+    header, parent = stacks.statement(node), stacks.nodes[node].parent
+    body = set(header.inside()) if header else set()
+    in_body = stacks.where(lambda n: stacks.nodes[n].parent == parent and stacks.statement(n) in body)
+    # The last visit to a header, which finds the loop at its end, is followed by some line outside the body.
+    level = lines[stacks.where(lambda n: stacks.nodes[n].parent == parent)[timeline.site[lines]]]
+    following = level[np.minimum(np.searchsorted(level, visits[:-1], "right"), len(level) - 1)]
     gaps = np.cumsum(~(timeline.traced | (timeline.kind == fmt.PAUSE)))
-    whole = gaps[rounds[1:] - 1] == gaps[rounds[:-1]]
-    header = stacks.statement(node).parent  # type: ignore[union-attr]
-    visits = lines[stacks.where(lambda n: stacks.statement(n) is header)[timeline.site[lines]]]
-    zone[: min(rounds[0], *visits[:1], len(zone))] = STARTUP
-    begins, ends = rounds[:-1][whole], rounds[1:][whole]
-    if len(visits) and visits[-1] > rounds[-1] and gaps[visits[-1] - 1] == gaps[rounds[-1]]:
-        begins, ends = np.append(begins, rounds[-1]), np.append(ends, visits[-1])
-    return Steps("loop", begins, ends, zone, node)
+    whole = in_body[timeline.site[following]] & (gaps[visits[1:] - 1] == gaps[visits[:-1]])
+    zone[: visits[0]] = STARTUP
+    unseen_ends = int((in_body[timeline.site[following]] & ~whole).sum())
+    return Steps(
+        "loop", visits[:-1][whole], visits[1:][whole], zone, node, len(visits) - int(whole.sum()) - unseen_ends
+    )
 
 
 def _main_loop(stacks: Stacks, spent: np.ndarray, timeline: Timeline, lines: np.ndarray) -> int:
@@ -164,12 +169,12 @@ def _main_loop(stacks: Stacks, spent: np.ndarray, timeline: Timeline, lines: np.
                     key = (stacks.nodes[line].parent, loop)
                     totals[key] = totals.get(key, 0.0) + spent[node]
     largest = max(totals.values(), default=0.0)
-    best, most = 0, 2
+    best, most = 0, 3
     for (parent, loop), total in totals.items():
         if total < 0.7 * largest or total < 0.2 * spent.sum():
             continue
         for node in stacks.nodes[parent].children:
-            if stacks.nodes[node].line == loop.body[0].line and stacks.statement(node) in (loop.body[0], loop):
+            if stacks.nodes[node].line == loop.line and stacks.statement(node) is loop:
                 rounds = timeline.true_at[lines[timeline.site[lines] == node]]
                 if len(rounds) > most and (np.median(np.diff(rounds)) > MIN_ITERATION_S or not loop.loops):
                     best, most = node, len(rounds)

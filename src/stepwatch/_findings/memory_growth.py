@@ -35,6 +35,8 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         ("Host", "resident_bytes", run.process.get("memory_bytes")),
     )
     for where, reading, limit in pools:
+        if where == "Host" and run.notes["ops"]:
+            continue  # the profiler's own events pile up
         at, used = run.usage(reading)
         if len(run.trials) > 1 and run.longest_trial and not _grows_across_trials(run, at, used):
             begin, end = run.timeline.at[[run.longest_trial.begin, run.longest_trial.end]]
@@ -48,7 +50,9 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
             continue
         rate = grown / (times[-1] - times[0])
         full_s = limit and max(limit - used[-1], 0) / rate
-        yield _describe(run, where, rate * (at[-1] - at[0]), rate, full_s)
+        found = _describe(run, where, rate * (at[-1] - at[0]), rate, full_s)
+        if found.place or grown > 10 * MIN_BYTES:
+            yield found
         return
 
 

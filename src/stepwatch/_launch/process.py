@@ -70,6 +70,15 @@ def run(argv: list[str], environment: dict[str, str] | None, meanwhile: Callable
         canary.close()
 
 
+def kill_descendants(pid: int) -> None:
+    import psutil
+
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+
+
 def exit_like(code: int) -> int:
     if code < 0:
         sys.stderr.flush()

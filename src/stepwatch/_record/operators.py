@@ -1,17 +1,13 @@
-"""`--ops`: short windows of torch's profiler, over the first steps and a few steady ones.
-
-The profiler's low-level calls are used, because its context manager synchronises and would start CUDA.
-"""
+"""`--ops`: short windows of torch's profiler, over the first steps and a few steady ones."""
 
 from __future__ import annotations
 
 import os
-import sys
 from _thread import get_ident
 from collections.abc import Callable
 from time import perf_counter_ns
-from typing import Any
 
+from stepwatch._record import profiler
 from stepwatch._record.hooks import Hooks
 from stepwatch._record.recorder import Recorder
 
@@ -30,7 +26,6 @@ class OperatorWindows:
         self._started = self._lines = self._windows = 0
         self._with_device = False
         self._anchors: list[int] = []
-        self._prepare = self._torch._C._autograd._prepare_profiler
         recorder.insist, recorder.on_line = True, self._line
         on_step.append(self._step)
         recorder.on_finish.insert(0, self._close)
@@ -74,19 +69,12 @@ class OperatorWindows:
 
     def _open(self) -> None:
         torch = self._torch
-        if self._started or self._windows >= MAX_WINDOWS or torch.autograd._profiler_enabled():
+        if self._started or self._windows >= MAX_WINDOWS or profiler.is_running(torch):
             return
-        native = torch._C._profiler
         self._with_device = torch.cuda._initialized
-        activities = {native.ProfilerActivity.CPU, *[native.ProfilerActivity.CUDA] * self._with_device}
-        config = native.ProfilerConfig(
-            native.ProfilerState.KINETO, True, False, False, False, False, native._ExperimentalConfig()
-        )
         self._windows += 1
         self._started = perf_counter_ns()
-        with _QuietStderr():
-            self._prepare(config, activities)
-            torch._C._autograd._enable_profiler(config, activities)
+        profiler.start(torch, self._with_device)
         self._anchors = [self._anchor() for _ in range(5)]
 
     def _anchor(self) -> int:
@@ -103,22 +91,5 @@ class OperatorWindows:
         if self._with_device and self._recorder.device is not None:
             self._recorder.device.drain(5)  # kernels that have not run would be missing from the trace
         name = f"ops-{writer.stem}-{self._windows}.json"
-        with _QuietStderr():
-            result = self._torch._C._autograd._disable_profiler()
-            result.save(os.path.join(writer.folder, name))
+        profiler.stop(self._torch, os.path.join(writer.folder, name))
         writer.note("ops", file=name, start=started, anchors=self._anchors)
-
-
-class _QuietStderr:
-    """The profiler logs each start and stop from C++, into the script's own output."""
-
-    def __enter__(self) -> None:
-        if sys.stderr is not None:
-            sys.stderr.flush()
-        self._saved, nothing = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-        os.dup2(nothing, 2)
-        os.close(nothing)
-
-    def __exit__(self, *_: Any) -> None:
-        os.dup2(self._saved, 2)
-        os.close(self._saved)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO
 
 from rich.console import Console
@@ -42,38 +42,63 @@ def table(rows: Iterable[Sequence[str]], header: Sequence[str], left: Sequence[i
     return Padding(grid, (0, 0, 0, 3), expand=False)
 
 
-def write(file: IO[str], captured: str) -> None:
+def draw(file: IO[str], paint: Callable[[Console], None]) -> None:
+    """Without trailing spaces, and in whatever encoding the file has."""
+    out = console(file)
+    with out.capture() as captured:
+        paint(out)
     encoding = getattr(file, "encoding", None) or "utf-8"
-    lines = "\n".join(line.rstrip() for line in captured.split("\n"))
+    lines = "\n".join(line.rstrip() for line in captured.get().split("\n"))
     file.write(lines.encode(encoding, "replace").decode(encoding))
     file.flush()
 
 
+def plain_table(rows: Iterable[Sequence[str]], header: Sequence[str], left: Sequence[int] = ()) -> str:
+    buffer = io.StringIO()
+    draw(buffer, lambda out: out.print(table(rows, header, left).renderable))
+    return buffer.getvalue().rstrip("\n")
+
+
 def show(report: Report, file: IO[str]) -> None:
-    out = console(file)
-    with out.capture() as captured:
-        out.print(text(f"{summary.headline(report)} {report.verdict}", "bold"))
-        problems = [finding for finding in report.findings if finding.severity == PROBLEM]
-        for number, finding in enumerate(report.findings[: len(problems) + MAX_NOTES], 1):
-            out.print()
-            out.print(_finding(str(number) if finding.severity == PROBLEM else "-", finding))
+    draw(file, lambda out: _print(report, out))
+
+
+def as_html(report: Report) -> str:
+    out = Console(
+        file=io.StringIO(),
+        record=True,
+        width=MAX_WIDTH,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        force_jupyter=False,
+    )
+    _print(report, out)
+    return out.export_html(inline_styles=True, code_format='<pre style="line-height: 1.3">{code}</pre>')
+
+
+def _print(report: Report, out: Console) -> None:
+    out.print(text(f"{summary.headline(report)} {report.verdict}", "bold"))
+    problems = [finding for finding in report.findings if finding.severity == PROBLEM]
+    for number, finding in enumerate(report.findings[: len(problems) + MAX_NOTES], 1):
         out.print()
-        facts = Table.grid(padding=(0, 2))
-        facts.add_column(style="dim", no_wrap=True)
-        for label, fact in summary.facts(report):
-            facts.add_row(label, text(fact))
-        out.print(facts)
-        for section in summary.tables(report, ROWS):
-            out.print()
-            out.print(text(section.title, "bold"))
-            out.print(table(section.rows, section.header, section.left))
-            if section.remark:
-                out.print(Padding(text(section.remark), (0, 0, 0, 3), expand=False))
-        if report.notices:
-            out.print()
-        for notice in report.notices:
-            out.print(text(notice, "yellow"))
-    write(file, captured.get())
+        out.print(_finding(str(number) if finding.severity == PROBLEM else "-", finding))
+    out.print()
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="dim", no_wrap=True)
+    for label, fact in summary.facts(report):
+        facts.add_row(label, text(fact))
+    out.print(facts)
+    for section in summary.tables(report, ROWS):
+        out.print()
+        out.print(text(section.title, "bold"))
+        out.print(table(section.rows, section.header, section.left))
+        if section.remark:
+            out.print(Padding(text(section.remark), (0, 0, 0, 3), expand=False))
+    if report.notices:
+        out.print()
+    for notice in report.notices:
+        out.print(text(notice, "yellow"))
 
 
 def as_text(report: Report) -> str:
