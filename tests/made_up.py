@@ -45,6 +45,11 @@ class Machine:
 
     def step(self, fetch=1, forward=2, backward=4, log=0, work=(0, 0), wait=False, traced=True):
         line, flags = (fmt.LINE, fmt.TRACED) if traced else (None, 0)
+        if not traced and self.marks[-2] & fmt.TRACED:  # marking stops at the end of a step
+            del self.marks[-3:], self.events[-2:]
+            self.marks[-2] &= ~fmt.TRACED
+        elif traced and self.marks and not self.marks[-2] & fmt.TRACED:
+            self.do(FETCH, 0.001, kind=fmt.RESUME)
         self.do(FETCH, fetch, kind=line)
         self.do(FORWARD, forward, work[0], kind=line)
         self.do(BACKWARD, 0.001, kind=line)

@@ -18,7 +18,7 @@ def true_by_line(report):
 def test_unmarked_steps_are_split_like_the_marked_ones(tmp_path):
     machine = Machine()
     for step in range(200):
-        machine.step(fetch=3, traced=step < 20)
+        machine.step(fetch=3, traced=step < 20 or step == 199)
     lines = true_by_line(build(machine.run(tmp_path)))
     assert (lines[1], lines[2], lines[3]) == approx((0.6, 0.4, 0.8), rel=0.01)
 

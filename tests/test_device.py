@@ -92,6 +92,7 @@ def test_other_accelerators_are_timed_by_generic_events(space):
     source = """
         from stepwatch._record import device
         torch.npu, device.started_backend = torch.cuda, lambda torch: "npu" if torch.cuda._initialized else None
+        torch.cuda.synchronize()
         torch.cuda._sleep(1)
         for _ in range(20):
             torch.cuda._sleep(10_000_000)

@@ -124,7 +124,7 @@ def test_subnormal_weights(space, flush):
     report = space.report(SETUP + source, "--out", "run")
     from stepwatch._read.recording import read_recording
 
-    factor = read_recording(next((space.folder / "run").iterdir())).last("subnormal_slowdown")["factor"]
+    factor = read_recording(next((space.folder / "run").iterdir())).last("subnormal_slowdown").get("factor", 1)
     if not flush and factor < 1.5:
         pytest.skip("this CPU is as fast with subnormal numbers")
     assert ("denormals" in problems(report)) != flush

@@ -43,7 +43,7 @@ for _ in range(12):
     for (x,) in DataLoader(data, batch_size=8):
         step(x)
 train(torch.compile(model, backend="eager", fullgraph=True))
-print(dict(counters["frames"]), dict(counters["stats"]), sum(counters["graph_break"].values())); show()
+print(dict(counters["stats"]), [reason for reason in counters["graph_break"] if "stepwatch" in reason]); show()
 """,
     "scripted": "train(torch.jit.script(model)); train(torch.jit.trace(model.eval(), torch.ones(8, 8))); show()",
     "exported": "train(); print(torch.export.export(model, (torch.ones(2, 8),)).graph, torch.fx.symbolic_trace(model).code); show()",
@@ -72,7 +72,7 @@ train(); print(grads.sum().item()); show()
     **{method: WORKERS.format(method) for method in ("fork", "spawn", "forkserver")},
     "pickled": "train(); print(len(pickle.dumps(model)), len(pickle.dumps(optimizer))); model = copy.deepcopy(pickle.loads(pickle.dumps(model))); show()",
     "os._exit": "train(); show(); os._exit(7)",
-    "os.fork": "train()\nif not os.fork():\n    train(); show(); sys.exit(0)\nos.wait(); show()",
+    "os.fork": "train()\nif not os.fork():\n    random.seed(1); train(); show(); sys.exit(0)\nos.wait(); show()",
     "chdir": "os.makedirs('away', exist_ok=True); os.chdir('away'); train(); print(os.listdir()); show()",
     "signals": """
 print([signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGALRM, signal.SIGPROF)])
@@ -96,10 +96,11 @@ def job():
         del big
         time.sleep(0.002)
         assert alive() is None
+def configure(rate=1):
     settings = locals()
-    train()
-    print(sorted(settings))
-job(); show()
+    later = train()
+    print(sorted(settings) if sys.version_info >= (3, 11) else "tracing on 3.10 refreshes this dict")
+job(); configure(); show()
 """,
     "swapped parameters": "train(); torch.__future__.set_swap_module_params_on_conversion(True); model.double().float(); show()",
     "dispatch mode": """

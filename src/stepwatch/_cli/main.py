@@ -13,6 +13,9 @@ from stepwatch._errors import InputError
 COMMANDS = {
     "run": "run a script, unedited, and report where its time goes",
     "report": "report on a recording, a profiler trace or an nvidia-smi log",
+    "compare": "say whether steps got slower or faster between runs, and why",
+    "tune": "try fixes on an unedited script, and measure what they save",
+    "watch": "show the GPUs and a running process, live",
     "explain": "explain one kind of finding",
     "demo": "run a small training script with planted faults",
 }
@@ -24,7 +27,9 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"stepwatch {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, purpose in COMMANDS.items():
-        command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".", allow_abbrev=False)
+        command = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
+        )
         if words[:1] == [name]:  # only the one that is asked for is imported
             import_module(f"stepwatch._cli.{name}").add_arguments(command)
             words, job = _split_off_job(command, words)

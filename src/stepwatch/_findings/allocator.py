@@ -32,7 +32,7 @@ def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
     name = np.bincount(profile.calls["name"][calls], lengths).argmax()
     same = profile.calls["name"][calls] == name
     # A cache that is still filling only allocates.
-    frees = profile.named(profile.calls[calls], ".*Free").sum() > len(calls) / 10
+    frees = profile.named(profile.calls[calls], ".*Free").sum() >= max(len(calls) / 10, 10)
     yield Finding(
         KIND,
         common.severity(profile, seconds, common.PROBLEM_SHARE if frees else np.inf),

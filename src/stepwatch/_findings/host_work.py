@@ -152,7 +152,7 @@ def _describe(run: Run, line: Line, nodes: np.ndarray, seconds: float, rounds: f
 def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
     stalls = sum(finding.saves_s or 0 for finding in earlier if finding.kind == "sync-stall")
     seconds = profile.idle_s("other_host_work_s") - stalls
-    if seconds < 0.1 * profile.past_startup_s:
+    if seconds < 0.1 * profile.wall_s:
         return
     gaps, rows = profile.idle["other_host_work_s"] > 0, profile.operators
     late = Spans(profile.gaps[1].start[gaps], profile.gaps[1].end[gaps])

@@ -45,7 +45,7 @@ def _judge(run: Run, timer: Timer) -> Finding | None:
     timeline = run.timeline
     shown = timeline.at[timer.ends] - timeline.at[timer.begins]
     true = timeline.true_at[timer.ends] - timeline.true_at[timer.begins]
-    first_use = sum(s for mark, s in run.one_offs.by_mark.items() if timer.begins[0] <= mark < timer.ends[0])
+    first_use = _first_use_s(run, timer)
     place = run.stacks.place_of(timer.file, timer.stop.line)
     later = slice(1, None) if len(shown) > 1 else slice(None)
     error = np.abs(shown - true)[later]
@@ -72,6 +72,27 @@ def _judge(run: Run, timer: Timer) -> Finding | None:
         place,
         cost_s=first_use,
     )
+
+
+def _first_use_s(run: Run, timer: Timer) -> float:
+    """In the first reading: lines that were slower than later, and set-up that later readings skip."""
+    timeline, first = run.timeline, np.arange(timer.begins[0], timer.ends[0])
+    slower = {mark: s for mark, s in run.one_offs.by_mark.items() if first[0] <= mark <= first[-1]}
+    if len(timer.begins) < 3 or not timeline.traced[timer.begins[1] : timer.ends[1]].all():
+        return sum(slower.values())
+    lines = run.stacks.line_node[timeline.node]
+    depth = len(run.stacks.nodes[timeline.site[timer.begins[0]]].lines)
+    # A function that is called only the first time, from a line that runs every time.
+    later = set(lines[timer.begins[1] : timer.ends[1]].tolist())
+    skipped = [
+        mark
+        for mark in first.tolist()[:5000]
+        if lines[mark] not in later
+        and mark not in slower
+        and set(run.stacks.nodes[lines[mark]].lines[depth - 1 : -1]) & later
+        and not run.roles.compute[timeline.node[mark]]
+    ]
+    return sum(slower.values()) + float(timeline.true[skipped].sum())
 
 
 def _repeated_elsewhere(run: Run, timer: Timer) -> bool:

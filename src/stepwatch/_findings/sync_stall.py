@@ -108,7 +108,7 @@ def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
     if len(calls) < 2:
         return
     # Without a wait the host would be that much ahead, and so much of the idle time up to the next would be hidden.
-    names = ["launching_s", "other_host_work_s"] + ["loading_s"] * (not common.has_problem(earlier, "input-wait"))
+    names = ["launching_s", "other_host_work_s"]  # idle time during a fetch is `input-wait`
     after = np.searchsorted(profile.calls["end"][calls], profile.gaps[0].end) - 1
     idle = np.bincount(after + 1, sum(profile.idle[name] for name in names), len(calls) + 1)[1:]
     gains = np.minimum(idle, waited)

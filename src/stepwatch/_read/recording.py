@@ -37,6 +37,8 @@ def recordings_in(folder: Path) -> list[Path]:
 
 def read_recording(path: Path) -> Recording:
     try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"cannot read {path}: it is not a regular file.")
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None

@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from types import FrameType
 from typing import Any
 
@@ -41,11 +42,23 @@ def start_from_environment() -> None:
         folder=os.environ["STEPWATCH_RUN"],
         script=os.environ.get("STEPWATCH_SCRIPT"),
         steps=int(steps) if steps else None,
+        seconds=float(os.environ.get("STEPWATCH_SECONDS") or 0) or None,
         ops="STEPWATCH_OPS" in os.environ,
     )
+    if plugin := os.environ.get("STEPWATCH_PLUGIN"):
+        _start_plugin(plugin)
     helper = any(word.startswith("from multiprocessing") or "compile_worker" in word for word in sys.orig_argv)
     start(options, None, dormant=helper)
     atexit.register(stop, "exit")
+
+
+def _start_plugin(name: str) -> None:
+    """`tune` guards the user's files this way. Without its guard, the script must not run."""
+    try:
+        import_module(name).start()
+    except Exception as error:
+        warn(f"cannot guard this run ({type(error).__name__}: {error}).")
+        os._exit(2)
 
 
 def start(options: Options, frame: FrameType | None, dormant: bool = False) -> None:
@@ -75,8 +88,8 @@ def stop(reason: str, wait_s: float = 10.0) -> None:
 
 def _new_recording(options: Options, frame: FrameType | None) -> Recording:
     recording = Recording(options, frame)
-    if options.steps and options.role == "main":
-        recording.on_step.append(limit.StepLimit(options.steps, recording.recorder))
+    if (options.steps or options.seconds) and options.role == "main":
+        recording.on_step.append(limit.StepLimit(recording))
     return recording
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import time
 from collections import deque
 from typing import Any
@@ -10,6 +11,7 @@ from stepwatch._record.writer import Writer
 
 POLL_EVERY = 48
 POLL_AFTER_NS = 300_000_000
+MOVE_AFTER = 100
 MAX_PENDING = 4096
 # Elapsed times are float32 milliseconds, so they are measured from an event that is never much older than this.
 ANCHOR_NS = 1_000_000_000
@@ -20,8 +22,6 @@ _never_freed: list[object] = []
 
 
 def keep_forever(thing: object) -> None:
-    import ctypes
-
     _never_freed.append(thing)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
@@ -53,19 +53,21 @@ class DeviceClock:
         self._read_at = 0
         self._look_at = 0
         self._side_streams = False
+        self._elsewhere = 0  # marks in a row that found another stream current
         self._kept = False
 
     def stamp(self, now: int) -> None:
         """Record an event for the mark that read `now` from the host's clock."""
         if self.capturing or (self._stream is None and not self._attach(now)):
             return
-        if self._raw_stream is not None and self._torch._C._cuda_getCurrentRawStream(self.index) != self._raw_stream:
-            if not self._side_streams:
-                self._side_streams = True
-                self._writer.note("side_stream")
-            # Capture never runs on the default stream, and other libraries can start one unannounced.
-            if self._torch.cuda.current_device() == self.index and self._torch.cuda.is_current_stream_capturing():
+        if self._raw_stream is not None:
+            current = self._torch._C._cuda_getCurrentRawStream(self.index)
+            # Capture never runs on the default stream, which is 0, and other libraries can start one unannounced.
+            if current and self._torch.cuda.is_current_stream_capturing():
                 return
+            self._elsewhere = self._elsewhere + 1 if current != self._raw_stream else 0
+            if self._elsewhere:
+                self._on_another_stream(current)
         if len(self._pending) < MAX_PENDING:
             event = self._spare.pop() if self._spare else self._new_event()
             event.record(self._stream)
@@ -74,6 +76,13 @@ class DeviceClock:
         if self._unread >= POLL_EVERY or now - self._read_at > POLL_AFTER_NS:
             self._unread, self._read_at = 0, now
             self.read()
+
+    def _on_another_stream(self, current: int) -> None:
+        if not self._side_streams:
+            self._side_streams = True
+            self._writer.note("side_stream")
+        if not current or self._elsewhere > MOVE_AFTER:
+            self.follow(self._stream.device)
 
     def follow(self, device: Any) -> None:
         """Go where the training is: to this device, and to the stream that is current on it."""

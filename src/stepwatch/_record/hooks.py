@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
 from collections.abc import Callable
@@ -21,6 +22,11 @@ def hide_frame(error: BaseException) -> None:
     """Take a wrapper's frame out of a traceback, just before a bare `raise`."""
     if error.__traceback__ is not None:
         error.__traceback__ = error.__traceback__.tb_next
+    if sys.version_info < (3, 11):  # where `raise` takes the traceback from the thread, not from the exception
+        parts = [ctypes.py_object(part) for part in (type(error), error, error.__traceback__)]
+        for part in parts:
+            ctypes.pythonapi.Py_IncRef(part)
+        ctypes.pythonapi.PyErr_SetExcInfo(*parts)
 
 
 def _no_hook(optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -284,7 +290,7 @@ def _code_objects(things: Any, module: str) -> list[CodeType]:
         if isinstance(thing, type) and thing.__module__ == module:
             found += _code_objects(vars(thing).values(), module)
         elif isinstance(thing, FunctionType) and thing.__module__ == module:
-            found += _code_objects([thing.__code__], module)
+            found += _code_objects([thing.__code__, getattr(thing, "__wrapped__", None)], module)
         elif isinstance(thing, CodeType):
             found += [thing, *_code_objects(thing.co_consts, module)]
     return found

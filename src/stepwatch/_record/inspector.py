@@ -180,7 +180,7 @@ class Inspector:
 
     def finish(self) -> None:
         survey, script = self._new_survey(), sys.modules.get("__main__")
-        file = getattr(script, "__file__", None)
+        file = getattr(getattr(script, "__loader__", None), "path", None)  # __file__ is gone once it has ended
         if file and self._recorder.stacks.roles[file] is True:
             survey.add(file, "<module>", vars(script))
         for path, reference in self._objects.items():
@@ -250,7 +250,7 @@ class Inspector:
             if inside_another or not any(id(p) in trained for p in self._parameters_of(module)):
                 continue
             layers = [part for part in submodules(module) if _cares_about_mode(part)]
-            if layers and not any(part["training"] for part in layers):
+            if layers and not any(part.get("training", True) for part in layers):
                 return {"path": path, "module": id(module), "layers": sorted({p["__class__"].__name__ for p in layers})}
         return None
 

@@ -9,17 +9,28 @@ import os
 import sys
 import time
 
-from stepwatch._record.recorder import Recorder
+from stepwatch._record.session import Recording
 
+MIN_TIMED_STEPS = 6
 RANK_WAIT_S = 20
 
 
 class StepLimit:
-    def __init__(self, steps: int, recorder: Recorder) -> None:
-        self._steps, self._recorder = steps, recorder
+    def __init__(self, recording: Recording) -> None:
+        self._recording, self._recorder = recording, recording.recorder
+        self._began = 0.0
+
+    def _reached(self, done: int) -> bool:
+        options = self._recorder.options
+        if not options.seconds:
+            return done >= (options.steps or 0)
+        self._began = self._began or time.monotonic()
+        # Workers start again at an epoch's boundary, so two boundaries are worth waiting for.
+        awaited = self._recording.has_workers and self._recording.passes < 3
+        return done >= MIN_TIMED_STEPS and time.monotonic() - self._began > options.seconds * (2 if awaited else 1)
 
     def __call__(self, done: int) -> None:
-        if done < self._steps:
+        if not self._reached(done):
             return
         self._recorder.finish("steps")
         try:

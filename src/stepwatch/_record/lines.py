@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from stepwatch import _format as fmt
 from stepwatch._record.stacks import PACKAGE, Stacks
+from stepwatch._record.variables import frame_variables
 
 # sys.settrace sees every library call too. A line that makes more than this runs on unwatched until it returns.
 DEEP_CALLS = 600
@@ -61,6 +62,9 @@ class Lines:
 
     def lost(self) -> bool:
         return False
+
+    def tidy(self, frame: FrameType | None) -> None:
+        """Called from a hook, after marking has stopped."""
 
     def suspend(self) -> Any:
         """Hide stepwatch's own calls until `resume` is given the result."""
@@ -148,6 +152,11 @@ class SetTrace(Lines):
     def resume(self, suspended: Any) -> None:
         if suspended and self.on:
             sys.settrace(self._call_hook)
+
+    def tidy(self, frame: FrameType | None) -> None:
+        if sys.version_info < (3, 11):  # tracing has left each frame a copy of its locals, with their tensors
+            for running in _outwards(frame):
+                frame_variables(running)
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         try:

@@ -9,7 +9,7 @@ from _thread import get_ident
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter_ns
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from stepwatch import __version__, _nvml
@@ -42,6 +42,7 @@ class Options:
     folder: str
     script: str | None = None
     steps: int | None = None
+    seconds: float | None = None  # of steps, after which the job is ended
     ops: bool = False
     role: str = "main"  # or "worker": a DataLoader's process
 
@@ -204,11 +205,17 @@ class Recorder:
                 self._in_main_thread.request()
 
     def fail(self, error: Exception) -> None:
+        if self._from_a_signal_handler(error):
+            raise error
         if not self.stopped:
             self.stopped = True
             self._silence()
             warn(f"recording stopped after a fault ({type(error).__name__}: {error}). The job goes on without it.")
-            self.writer.note("fault", error=f"{type(error).__name__}: {error}", where=_origin(error))
+            self.writer.note(
+                "fault",
+                error=f"{type(error).__name__}: {error}",
+                where=[f"{code.co_name}:{line}" for code, line in _path_of(error)],
+            )
             try:  # noqa: SIM105
                 self.writer.flush()
             except Exception:
@@ -243,6 +250,13 @@ class Recorder:
         self.lines.close()
         if self._on_collection in gc.callbacks:
             gc.callbacks.remove(self._on_collection)
+
+    def _from_a_signal_handler(self, error: Exception) -> bool:
+        """The script's handler can run, and raise, in the middle of our code. That exception is the script's."""
+        signal = sys.modules["_signal"]
+        handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+        codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
+        return any(code is known for code, _ in _path_of(error) for known in codes)
 
     def _charge(self, cost_ns: int) -> None:
         # While the device is behind, the host's time is nearly free.
@@ -299,6 +313,8 @@ class Recorder:
             self._review_at = budget.when(now, OPENING_NS)
         else:
             self._review_at = NEVER
+        if not self._traced:
+            self.lines.tidy(frame)
 
     def _open(self, frame: FrameType | None, kind: int) -> None:
         if self._lines_allowed and self.lines.rival():
@@ -356,10 +372,10 @@ class Recorder:
             self.writer.note("collection", ns=now - self._collecting_since, node=node, freed=info["collected"])
 
 
-def _origin(error: Exception) -> list[str]:
+def _path_of(error: Exception) -> list[tuple[CodeType, int]]:
     found, entry = [], error.__traceback__
     while entry is not None:
-        found.append(f"{os.path.basename(entry.tb_frame.f_code.co_filename)}:{entry.tb_lineno}")
+        found.append((entry.tb_frame.f_code, entry.tb_lineno))
         entry = entry.tb_next
     return found
 

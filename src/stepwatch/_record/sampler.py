@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import ctypes
 import gc
 import sys
 import time
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # Not a round number, so that it does not fall in step with a loop that sleeps.
 PERIOD_S = 0.0233
 LONGEST_PERIOD_S = 0.1013
+SETUP_NS = 10_000_000_000  # the rates start to fall after this, or with the first step
 FLUSH_NS = 900_000_000
 USAGE_NS = 120_000_000
 
@@ -31,8 +33,6 @@ class MainThreadCall:
     """
 
     def __init__(self, action: Callable[[FrameType], None]) -> None:
-        import ctypes
-
         self._action = action
         self._queued = False
         prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)
@@ -63,7 +63,7 @@ class Sampler:
         self._usage_at = 0
         self._recorder = recorder
         self._usage = Usage(_thread.get_native_id())
-        self._started = time.perf_counter_ns()
+        self._started = time.perf_counter_ns() + SETUP_NS
         self._stop = _thread.allocate_lock()
         self._stop.acquire()
         self._running = _thread.allocate_lock()
@@ -100,7 +100,7 @@ class Sampler:
         try:
             while not self._stop.acquire(timeout=period):
                 now = time.perf_counter_ns()
-                age = now - self._started
+                age = max(now - self._started, 0)
                 # Each wake-up holds the script up, and a long run has samples enough at a lower rate.
                 period = min(PERIOD_S * (1 + age / 5e9), LONGEST_PERIOD_S)
                 # A quick step of the usual length is known from the marked ones. Only a stall needs a sample.

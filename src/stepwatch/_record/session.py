@@ -7,7 +7,7 @@ from _thread import get_ident
 from collections.abc import Callable
 from time import perf_counter_ns, time_ns
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from stepwatch import _format as fmt
 from stepwatch._record import settings
@@ -17,6 +17,7 @@ from stepwatch._record.operators import OperatorWindows
 from stepwatch._record.recorder import NEVER, Options, Recorder
 from stepwatch._record.variables import attributes
 
+Method = TypeVar("Method")
 MAX_LOADERS = 2000
 QUICK_STEP_NS = 15_000_000
 # Without an optimizer, steps are counted by the best signal there is.
@@ -74,6 +75,23 @@ class Session:
         return None
 
 
+def _guarded(nothing: Any = None) -> Callable[[Method], Method]:
+    """The boundary to the script: a fault of ours ends the recording, and goes no further."""
+
+    def decorate(method: Any) -> Any:
+        def call(self: Recording, *args: Any) -> Any:
+            try:
+                return nothing if self.recorder.stopped else method(self, *args)
+            except Exception as error:
+                self.recorder.fail(error)
+                return nothing
+
+        call.__wrapped__ = method  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
 class Recording(Session):
     def __init__(self, options: Options, frame: FrameType | None) -> None:
         self.recorder = Recorder(options, frame)
@@ -89,7 +107,8 @@ class Recording(Session):
         self._round_at = self._changed_at = 0
         self._loaders: dict[int, tuple[int, Any]] = {}
         self._loader_count = 0
-        self._has_workers = False
+        self.has_workers = False
+        self.passes = 0
         self._iterators: dict[int, int] = {}
         self._anomaly_cost: list[int] = []
         self._compiled_until_us = time_ns() // 1000
@@ -107,6 +126,7 @@ class Recording(Session):
                 OperatorWindows(recorder, hooks, self.on_step)
             recorder.on_idle, recorder.idle_at = self._idle, perf_counter_ns() + IDLE_SURVEY_NS
 
+    @_guarded((0, -1))
     def begin_pass(self, loader: Any, frame: FrameType) -> tuple[int, int]:
         if get_ident() != self.recorder.thread:
             return 0, -1
@@ -114,6 +134,7 @@ class Recording(Session):
         owner = self._inspect(self._pass_begun, loader, frame) or 0
         return owner, self.mark(fmt.PASS, owner, frame)
 
+    @_guarded()
     def pass_ready(self, begun: tuple[int, int], iterator: Any, frame: FrameType) -> None:
         owner, node = begun
         if node >= 0:
@@ -123,6 +144,7 @@ class Recording(Session):
             self._iterators[id(iterator)] = owner
             self.mark(fmt.PASS_READY, owner, frame, node)
 
+    @_guarded(-1)
     def begin_fetch(self, iterator: Any, frame: FrameType | None) -> int:
         if get_ident() != self.recorder.thread:
             return -1
@@ -134,6 +156,7 @@ class Recording(Session):
             self._count_step(BY_FETCH, frame)
         return self.mark(fmt.FETCH, owner, frame)
 
+    @_guarded()
     def end_fetch(self, iterator: Any, frame: FrameType | None, node: int) -> None:
         owner = self._iterators.get(id(iterator), 0)
         self.mark(fmt.FETCHED, owner, frame, node)
@@ -142,6 +165,7 @@ class Recording(Session):
         if self._fetches_in_a_row > 8:
             self._round_done({id(iterator): self.recorder.code(fmt.FETCH, owner, node)}, "fetches")
 
+    @_guarded()
     def end_pass(self, iterator: Any, frame: FrameType | None, node: int, began: int) -> None:
         if get_ident() != self.recorder.thread:
             return
@@ -152,6 +176,7 @@ class Recording(Session):
             node = self.mark(fmt.FETCH, owner, frame, at=began)
         self.mark(fmt.EXHAUSTED, owner, frame, node)
 
+    @_guarded(-1)
     def begin_backward(self, outputs: Any, frame: FrameType) -> int:
         if get_ident() != self.recorder.thread:
             return -1
@@ -163,11 +188,13 @@ class Recording(Session):
             self._count_step(BY_BACKWARD, frame)
         return self.mark(fmt.BACKWARD, 0, frame)
 
+    @_guarded()
     def end_backward(self, frame: FrameType, node: int) -> None:
         self.mark(fmt.BACKWARD_END, 0, frame, node)
         if self._counted_by == BY_BACKWARD and not self._inspector.optimizers:
             self._round_done({0: self.recorder.code(fmt.BACKWARD_END, 0, node)}, "backward")
 
+    @_guarded()
     def begin_update(self, optimizer: Any, frame: FrameType) -> None:
         if self._updating is not None and _inside_another_update(frame):
             self._nested = True
@@ -185,6 +212,7 @@ class Recording(Session):
         if node >= 0:
             self._updating = (id(optimizer), node)
 
+    @_guarded()
     def end_update(self, optimizer: Any, frame: FrameType) -> None:
         updating, tracked = self._updating, self._inspector.optimizers.get(id(optimizer))
         # Where marks are brief, an update's start goes unmarked.
@@ -208,6 +236,7 @@ class Recording(Session):
                 self._round_done(turn, "updates")
         self._turn[id(optimizer)] = self.recorder.code(fmt.UPDATE_END, tracked.number, node)
 
+    @_guarded()
     def step(self, frame: FrameType) -> None:
         if self.recorder.torch is not None:
             self._changed()
@@ -219,10 +248,12 @@ class Recording(Session):
         if device is not None:
             device.capturing = max(device.capturing + change, 0)
 
+    @_guarded()
     def parameter_made(self, parameter: Any) -> None:
         self._inspector.parameter_made(parameter)
         self._changed()
 
+    @_guarded()
     def tell(self, event: str, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.recorder.options.role == "main":
             self._changed()
@@ -268,7 +299,7 @@ class Recording(Session):
             else:
                 getattr(brief, signal).update(codes)
             # The end of a pass with workers is always marked, since they take time to stop.
-            self._hooks.rest(signal == "updates", signal != "fetches" and not self._has_workers, signal == "updates")
+            self._hooks.rest(signal == "updates", signal != "fetches" and not self.has_workers, signal == "updates")
             brief.on, brief.until, brief.append = True, until, recorder.writer.marks.extend
 
     def _inspect(self, work: Callable[..., Any], *args: Any) -> Any:
@@ -303,8 +334,9 @@ class Recording(Session):
             self._loaders[key] = (number, weakref.ref(loader, lambda _: self._loaders.pop(key, None)))
             if number < MAX_LOADERS:
                 described = settings.loader(loader, attributes(loader), self.recorder.torch)
-                self._has_workers |= bool(described["num_workers"])
+                self.has_workers |= bool(described["num_workers"])
                 self.recorder.writer.note("loader", id=number, **described)
+        self.passes += 1
         self._inspector.pass_begun(frame)
         return self._loaders[key][0]
 

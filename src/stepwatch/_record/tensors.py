@@ -12,14 +12,21 @@ PRINT_LENGTH = 24
 
 @contextmanager
 def undisturbed(torch: Any) -> Iterator[None]:
-    """Keep these reads from the script's own modes, which may count or log every operator."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
+    """Keep these reads from the script's own modes and profiler, which may count or log every operator."""
+    profiled = torch.autograd._profiler_enabled()
+    if profiled:
+        torch._C._autograd._enable_record_function(False)
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            yield
+    finally:
+        if profiled:
+            torch._C._autograd._enable_record_function(True)
 
 
 def is_plain(torch: Any, value: object) -> bool:
     """A subclass could run the user's code on any call."""
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+    if type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter:
         return False
     tensor: Any = value
     return tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)

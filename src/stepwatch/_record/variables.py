@@ -37,8 +37,10 @@ def submodules(root: Any) -> Iterator[dict[str, Any]]:
     queue, seen = [root], {id(root)}
     for module in queue:
         state = attributes(module)
-        yield {**state, "__class__": type(module)}
-        for child in state.get("_modules", {}).values():
+        children = state.get("_modules")
+        children = children if isinstance(children, dict) else {}  # TorchScript keeps its own kind of table
+        yield {**state, "_modules": children, "__class__": type(module)}
+        for child in children.values():
             if child is not None and id(child) not in seen and len(seen) < MAX_SUBMODULES:
                 seen.add(id(child))
                 queue.append(child)
@@ -97,6 +99,8 @@ class Survey:
 
     def _describe(self, path: str, value: Any, depth: int) -> dict[str, Any] | None:
         kind, torch = type(value), self._torch
+        if any(_has_own_metaclass(each, self._roles) for each in type.__dict__["__mro__"].__get__(kind)):
+            return None
         if value is None or kind in (bool, int):
             return {"value": value if value is None or abs(value) < 2**53 else None}
         numpy = sys.modules.get("numpy")
@@ -180,6 +184,14 @@ class Survey:
         if depth < MAX_DEPTH:
             self._queue.extend((f"{path}.{name}", state[name], id(thing), depth + 1) for name in names[:60])
         return entry
+
+
+def _has_own_metaclass(kind: type, roles: Roles) -> bool:
+    """Even comparing such a class with another could run the user's code."""
+    if type(kind) is type:
+        return False
+    module = sys.modules.get(type(kind).__module__)
+    return module is None or roles[vars(module).get("__file__") or "<none>"] is True or module.__name__ == "__main__"
 
 
 def _number(value: float) -> dict[str, Any]:

@@ -89,15 +89,19 @@ def _print(report: Report, out: Console) -> None:
     for label, fact in summary.facts(report):
         facts.add_row(label, text(fact))
     out.print(facts)
-    for section in summary.tables(report, ROWS):
+    print_sections(out, summary.tables(report, ROWS), report.notices)
+
+
+def print_sections(out: Console, sections: Sequence[summary.Section], notices: Sequence[str]) -> None:
+    for section in sections:
         out.print()
         out.print(text(section.title, "bold"))
         out.print(table(section.rows, section.header, section.left))
         if section.remark:
             out.print(Padding(text(section.remark), (0, 0, 0, 3), expand=False))
-    if report.notices:
+    if notices:
         out.print()
-    for notice in report.notices:
+    for notice in notices:
         out.print(text(notice, "yellow"))
 
 

@@ -12,7 +12,7 @@ from stepwatch._analyse.trace.profile import Profile
 from stepwatch._read.smi import GpuLog
 from stepwatch._read.trace import KERNEL
 from stepwatch._report import trace_lanes, verdict
-from stepwatch._words import count, percent
+from stepwatch._words import count, duration, percent
 
 MAX_LINES = 100
 
@@ -67,14 +67,11 @@ def _limit(profile: Profile) -> str:
         return ""
     if profile.first_use.seconds > profile.wall_s / 2:
         return "Most of this trace is start-up."
-    busy = profile.busy.seconds / profile.wall_s
+    # Before its first recorded operation, the device may have been busy with work that the trace does not hold.
+    unknown_s = float(profile.idle["already_launched_s"][0]) * 1e-9
+    busy = profile.busy.seconds / (profile.wall_s - unknown_s) if profile.wall_s > unknown_s else 0.0
     if busy > 0.7:
         return f"The GPU's own work is the limit: it is busy for {percent(busy)} of the time."
-    if profile.idle_s("already_launched_s") > (1 - busy) * profile.wall_s / 2:
-        return (
-            f"The GPU seems busy for only {percent(busy)} of the time, but the host is not shown to be the cause: the next "
-            "operation had been launched, or its launch is not in the trace. Work inside CUDA graphs may have gone unrecorded."
-        )
     return f"The GPU is busy for {percent(busy)} of the time."
 
 
@@ -104,6 +101,11 @@ def _lacks(profile: Profile) -> list[str]:
         found.append(f"The trace lacks {'; '.join(wanted)}.")
     if len(trace.frames) and len(profile.work):
         found.append("Recording stacks slows the host, so gaps between kernels are longer than without the profiler.")
+    if len(profile.work) and (queued := profile.idle["already_launched_s"][1:].sum() * 1e-9) > 0.25 * profile.wall_s:
+        found.append(
+            f"For {duration(queued)} of the idle time the host is not shown to be the cause: the next operation had been "
+            "launched, or its launch is not in the trace. Work inside CUDA graphs may have gone unrecorded."
+        )
     if (unlinked := int((profile.launch < 0).sum())) > len(profile.work) / 50:
         found.append(
             f"{count(unlinked, 'device operation')} have no launch in the trace, so their gaps are not blamed on the host."

@@ -97,6 +97,12 @@ def _run(path: Path) -> Run:
     return Run(recording, workers)
 
 
+def main_run(folder: Path) -> Run:
+    """The process that took most steps."""
+    runs = [_run(path) for path in recordings_in(folder) if not path.name.startswith("worker-")]
+    return max(runs, key=lambda run: (run.step_count or 0, run.wall_s))
+
+
 def _summarise_run(path: Path) -> ranks.RankSummary | str:
     try:
         return ranks.of_run(Run(read_recording(path)))

@@ -10,7 +10,6 @@ from stepwatch._analyse.stacks import Stacks
 from stepwatch._analyse.timeline import Timeline
 from stepwatch._analyse.trace import processes
 from stepwatch._analyse.trace.profile import Profile
-from stepwatch._analyse.trace.spans import Spans
 from stepwatch._errors import InputError
 from stepwatch._model import Place
 from stepwatch._read.kineto import read_kineto
@@ -21,10 +20,6 @@ ANCHOR = "stepwatch anchor"
 
 def join_windows(recording: Recording, timeline: Timeline, stacks: Stacks) -> Profile | None:
     windows = []
-    begins, lengths = (
-        np.array([note[name] for note in recording.notes["aside"]], np.int64) for name in ("start", "ns")
-    )
-    asides = Spans.of(begins - timeline.origin_ns, begins - timeline.origin_ns + lengths)
     for note in recording.notes["ops"]:
         try:
             trace = read_kineto(recording.path.with_name(PurePath(note["file"]).name))
@@ -34,10 +29,6 @@ def join_windows(recording: Recording, timeline: Timeline, stacks: Stacks) -> Pr
         anchors = trace.operators[np.array([text == ANCHOR for text in trace.texts])[trace.operators["name"]]]
         if len(anchors) == len(note["anchors"]):
             shift = np.median(np.array(note["anchors"]) - timeline.origin_ns - (anchors["start"] + anchors["end"]) // 2)
-            # stepwatch's own looks at tensors are operators too.
-            trace.operators = trace.operators[
-                asides.within(trace.operators["start"] + int(shift), trace.operators["end"] + int(shift)) == 0
-            ]
             windows.append((trace, int(shift)))
 
     def locate(time_ns: int) -> Place | None:

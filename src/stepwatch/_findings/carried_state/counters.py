@@ -125,7 +125,9 @@ def _not_set_afresh(path: str, test: Statement) -> bool:
     name = split_path(path)[2]
     loop = test if test.is_loop else test.loops[0]
     setters = [s for s in [*loop.loops, loop, *loop.inside()] if name in s.writes]
-    unconditional = [s for s in setters if s.is_loop or (s.parent is loop and name not in s.reads)]
+    unconditional = [
+        s for s in setters if s.is_loop or (s.parent is loop and s.line < test.line and name not in s.reads)
+    ]
     return not unconditional
 
 

@@ -1,0 +1,1 @@
+"""`stepwatch tune`: tries fixes on an unedited script. Parts of it run inside the job, so this file imports nothing."""

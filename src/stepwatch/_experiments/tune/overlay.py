@@ -1,0 +1,172 @@
+"""A view of the file system in which changes go to scratch space, and are read back from there."""
+
+from __future__ import annotations
+
+import builtins
+import errno
+import os
+import stat
+from types import SimpleNamespace
+from typing import Any
+
+# Taken before any of them is replaced.
+real = SimpleNamespace(**vars(os), builtin_open=builtins.open)
+GONE = ".stepwatch-gone"
+SYSTEM = ("/dev/", "/proc/", "/sys/")
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return real.lstat(path)
+    except (OSError, ValueError):
+        return None
+
+
+def _is_folder(path: str) -> bool:
+    status = _status(path)
+    return status is not None and stat.S_ISDIR(status.st_mode)
+
+
+def failure(number: int, path: str) -> OSError:
+    return OSError(number, os.strerror(number), path)
+
+
+def _make_folders(path: str) -> None:
+    if _status(path) is None:
+        _make_folders(os.path.dirname(path))
+        try:  # noqa: SIM105
+            real.mkdir(path)
+        except FileExistsError:
+            pass  # another of the job's processes was quicker
+
+
+class Overlay:
+    """Its state is all in files, so that the job's processes share it."""
+
+    def __init__(self, scratch: str) -> None:
+        self.scratch = os.path.join(os.path.realpath(scratch), "")
+        self._upper, self._gone = self.scratch + "files", self.scratch + "gone"
+
+    def locate(self, path: Any, follow: bool = True, dir_fd: int | None = None, depth: int = 0) -> str | None:
+        """The absolute name without links, or None for what needs no diverting."""
+        if path is None or isinstance(path, int):
+            return None
+        name = os.fsdecode(path)
+        if not name or depth > 40:
+            return None
+        base = (
+            real.readlink(f"/proc/self/fd/{dir_fd}")
+            if dir_fd is not None and not os.path.isabs(name)
+            else real.getcwd()
+        )
+        name = os.path.join(base, name)
+        if name.startswith(self._upper + os.sep):
+            name = self._virtual(name)
+        if self.is_free(os.path.normpath(name)):
+            return None
+        drive, rest = os.path.splitdrive(name)
+        current, parts = (
+            drive + os.sep,
+            [part for part in rest.replace(os.altsep or os.sep, os.sep).split(os.sep) if part not in ("", ".")],
+        )
+        for index, part in enumerate(parts):
+            current = os.path.dirname(current) if part == ".." else os.path.join(current, part)
+            status = _status(self.shown(current)) if follow or index < len(parts) - 1 else None
+            if status is not None and stat.S_ISLNK(status.st_mode):
+                target = os.path.join(os.path.dirname(current), real.readlink(self.shown(current)), *parts[index + 1 :])
+                return self.locate(target, follow, None, depth + 1)
+        return current
+
+    def is_free(self, name: str) -> bool:
+        """Devices, shared memory and the scratch space itself. Files that users keep in /dev/shm are not free."""
+        kept = name.startswith("/dev/shm/") and not name.startswith(
+            ("/dev/shm/torch_", "/dev/shm/pym", "/dev/shm/sem.", "/dev/shm/nccl")
+        )
+        return (name + os.sep).startswith((self.scratch, *SYSTEM)) and not kept or name == os.devnull
+
+    def upper(self, name: str) -> str:
+        drive, rest = os.path.splitdrive(name)
+        return (self._upper + (os.sep + drive[:1] if drive else "") + rest).rstrip(os.sep)
+
+    def _virtual(self, upper: str) -> str:
+        rest = upper[len(self._upper) :]
+        return rest if os.name == "posix" else f"{rest[1]}:{rest[2:]}"
+
+    def _marker(self, name: str) -> str:
+        return self._gone + self.upper(name)[len(self._upper) :] + GONE
+
+    def is_gone(self, name: str) -> bool:
+        """Whether the real file, or a folder above it, has been deleted in this view."""
+        if _status(self._gone) is None:
+            return False
+        while (parent := os.path.dirname(name)) != name:
+            if _status(self._marker(name)) is not None:
+                return True
+            name = parent
+        return False
+
+    def shown(self, name: str) -> str:
+        """Where to read it from."""
+        status, gone = _status(self.upper(name)), self.is_gone(name)
+        if status is None:
+            return self.upper(name) if gone else name
+        return name if stat.S_ISDIR(status.st_mode) and not gone and _is_folder(name) else self.upper(name)
+
+    def exists(self, name: str) -> bool:
+        return _status(self.shown(name)) is not None
+
+    def is_folder(self, name: str) -> bool:
+        return _is_folder(self.shown(name))
+
+    def writable(self, name: str, keep: bool) -> str:
+        """Where to write it. With `keep`, what it holds is copied there first."""
+        source, status = self.shown(name), _status(self.shown(name))
+        if status is not None and not stat.S_ISREG(status.st_mode) and not stat.S_ISLNK(status.st_mode):
+            if not stat.S_ISDIR(status.st_mode):
+                return source  # a pipe or a socket holds nothing to lose
+            _make_folders(self.upper(name))
+            return self.upper(name)
+        if not self.is_folder(os.path.dirname(name)):
+            raise failure(errno.ENOENT, name)
+        _make_folders(os.path.dirname(self.upper(name)))
+        if status is not None and source == name:
+            if stat.S_ISLNK(status.st_mode):
+                real.symlink(real.readlink(name), self.upper(name))
+            else:
+                with real.builtin_open(name, "rb") as old, real.builtin_open(self.upper(name), "wb") as new:
+                    while keep and (block := old.read(1 << 20)):
+                        new.write(block)
+        return self.upper(name)
+
+    def names(self, name: str) -> list[str]:
+        found = set(real.listdir(self.shown(name)))
+        found.update(real.listdir(self.upper(name)) if _is_folder(self.upper(name)) else [])
+        return sorted(entry for entry in found if self.exists(os.path.join(name, entry)))
+
+    def is_touched(self, name: str) -> bool:
+        return (
+            _status(self.upper(name)) is not None
+            or _status(self._marker(name).removesuffix(GONE)) is not None
+            or self.is_gone(name)
+        )
+
+    def delete(self, name: str) -> None:
+        if not self.exists(name):
+            raise failure(errno.ENOENT, name)
+        if _status(self.upper(name)) is not None:
+            (real.rmdir if _is_folder(self.upper(name)) else real.unlink)(self.upper(name))
+        _make_folders(os.path.dirname(self._marker(name)))
+        real.close(real.open(self._marker(name), os.O_CREAT | os.O_WRONLY))
+
+    def move(self, source: str, target: str) -> None:
+        if source == target:
+            return
+        if self.is_folder(source):
+            _make_folders(self.writable(target, False))
+            for entry in self.names(source):
+                self.move(os.path.join(source, entry), os.path.join(target, entry))
+        elif self.exists(source):
+            real.replace(self.writable(source, True), self.writable(target, False))
+            if not self.exists(source):
+                return
+        self.delete(source)
