@@ -184,3 +184,21 @@ def test_cudnn_tuning_with_changing_shapes(space, width, expected):
 def test_a_model_left_on_the_cpu(space, width, expected):
     source = f"model = nn.Linear({width}, {width})\nfor _ in range(12):\n    model(torch.ones(256, {width})).sum().backward()"
     assert problems(space.report(source, device="gpu")) == expected
+
+
+def test_the_self_check_passes_and_can_fail(space):
+    assert space.stepwatch("check", device="gpu").stdout.endswith("PASS: all 9 checks.\n")
+    wrong_clock = space.stepwatch("check", device="simulator", env={"CUDASIM_DRIFT_PPM": "200000"})
+    assert wrong_clock.returncode == 1 and "FAIL  stepwatch.timer" in wrong_clock.stdout
+
+
+def test_a_later_profiler_still_sees_the_gpu(space):
+    source = """
+        import stepwatch
+        stepwatch.bench(lambda: torch.ones(2), budget_s=0.01)
+        with torch.profiler.profile() as profile:
+            torch.ones(2, device="cuda")
+        print(any(event.device_type.name == "CUDA" for event in profile.events()))
+    """
+    space.report(source, "--ops", device="gpu")
+    assert space.output.stdout == "True\n"

@@ -142,7 +142,7 @@ class _Attribution:
             self.totals[zone, TRUE] += model[TRUE] * true / model[TRUE].sum()
         else:
             # Events were too sparse to tell these intervals from their neighbours. Only their total is known.
-            self.borrowed[zone] += model[TRUE] * len(intervals)
+            self.borrowed[zone] += (model[TRUE] + 1e-9 * model[HOST]) * len(intervals)
             self.borrowed_total[zone] += true
 
     def _by_samples(self, intervals: np.ndarray, samples: np.ndarray, share: float = 1.0) -> None:

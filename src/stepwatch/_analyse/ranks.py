@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from stepwatch._analyse.run import Run
 from stepwatch._analyse.trace.profile import Profile
 from stepwatch._analyse.trace.spans import Spans
 from stepwatch._model import Place
+
+COLLECTIVE = re.compile(r"torch\.distributed\..*(barrier|reduce|gather|broadcast|scatter|all_to_all|send|recv)")
 
 
 @dataclass
@@ -36,7 +39,7 @@ def of_run(run: Run) -> RankSummary:
     syncing = run.stacks.where(lambda node: (s := stacks.statement(node)) and s.blocks) & ~run.fetching & run.on_device
     waits = (run.roles.role == roles.BACKWARD) | stacks.tagged(fmt.COLLECTIVE_TAG)
     waits |= stacks.where(
-        lambda node: (s := stacks.statement(node)) and any(c.startswith("torch.distributed.") for c in s.calls)
+        lambda node: (s := stacks.statement(node)) and any(COLLECTIVE.match(c) for c in s.calls)
     )
     costs = list(stacks.by_line(run.true * ~waits * ~syncing).items())[:60]
     launch = run.process["launch"]

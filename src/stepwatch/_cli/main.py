@@ -16,6 +16,7 @@ COMMANDS = {
     "compare": "say whether steps got slower or faster between runs, and why",
     "tune": "try fixes on an unedited script, and measure what they save",
     "watch": "show the GPUs and a running process, live",
+    "check": "check stepwatch's timings on this machine's GPU, in about a minute",
     "explain": "explain one kind of finding",
     "demo": "run a small training script with planted faults",
 }

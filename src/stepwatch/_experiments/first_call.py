@@ -31,18 +31,17 @@ def observe(action: clock.Action) -> Seen:
     if torch is None or profiler.is_running(torch):
         return Seen(clock.whole_s(action)[0])
     was_started, allocations = torch.cuda._initialized, _device_allocations(torch)
-    profiler.start(torch, memory=True)
-    try:
+    with profiler.host_events(torch) as events:
         seen = Seen(clock.whole_s(action)[0])
-    finally:
-        events = sorted(profiler.stop(torch).events(), key=lambda event: event.start_ns())
+    begun = {event.handle(): event for event in events if event.kind() == "push" and event.name().startswith("aten::")}
     for event in events:
-        if event.name().startswith("aten::"):
-            seen.calls[event.name()] += 1
-            seen.host_s[event.name()] = seen.host_s.get(event.name(), 0.0) + event.duration_ns() * 1e-9
-    changes = [(event.device_type().name != "CPU", event.nbytes()) for event in events if event.name() == "[memory]"]
-    on_device = any(device for device, _ in changes)
-    seen.peak_bytes = max(accumulate((size for device, size in changes if device == on_device), initial=0))
+        if event.kind() == "pop" and (start := begun.pop(event.handle(), None)):
+            seen.calls[start.name()] += 1
+            seen.host_s[start.name()] = seen.host_s.get(start.name(), 0.0) + start.cpu_elapsed_us(event) * 1e-6
+    changes = [event for event in events if event.kind() == "memory_alloc"]
+    on_device = any(event.cuda_memory_usage() for event in changes)
+    sizes = (event.cuda_memory_usage() if on_device else event.cpu_memory_usage() for event in changes)
+    seen.peak_bytes = max(accumulate(sizes, initial=0))
     seen.device_allocations = _device_allocations(torch) - allocations
     seen.started_device = torch.cuda._initialized and not was_started
     return seen

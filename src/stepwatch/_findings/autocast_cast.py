@@ -59,6 +59,9 @@ def _why_not_cached(run: Run) -> dict[tuple[int, ...] | None, str]:
 
 def _find(profile: Profile, reasons: dict[tuple[int, ...] | None, str]) -> Iterator[Finding]:
     calls = autocast_calls(profile)
+    # An operator's first call pays one-off costs, which would hide the casts of the later ones.
+    later = [call for call in calls if not profile.first_of_kind[call.operator]]
+    calls = later if any(call.cast_s for call in later) else calls
     cast_s, product_s = sum(call.cast_s for call in calls), sum(call.product_s for call in calls)
     if cast_s <= 0.15 * (cast_s + product_s) or cast_s < 0.01 * profile.busy.seconds:
         return

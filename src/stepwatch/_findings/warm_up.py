@@ -31,7 +31,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     lines = run.stacks.by_line(one_offs.first_use * ~importing * ~common.explained(run, earlier))
     started = None if one_offs.device_start is None else run.stacks.line(run.timeline.node[one_offs.device_start])
     parts = [
-        f"{duration(seconds)} at {common.quote(run.place(line))}{', which starts the GPU' if line == started else ''}"
+        f"{duration(seconds)} at {common.quote(run.place(line))}{' (which starts the GPU)' if line == started else ''}"
         for line, seconds in list(lines.items())[:3]
         if seconds > 0.1 * sum(lines.values())
     ]

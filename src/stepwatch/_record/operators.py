@@ -24,7 +24,6 @@ class OperatorWindows:
         self._recorder, self._torch, self._on_step = recorder, recorder.torch, on_step
         self._wanted, self._yielded = True, False
         self._started = self._lines = self._windows = 0
-        self._with_device = False
         self._anchors: list[int] = []
         recorder.insist, recorder.on_line = True, self._line
         on_step.append(self._step)
@@ -39,12 +38,8 @@ class OperatorWindows:
         device = self._recorder.device
         if self._lines > MAX_LINES or (self._started and perf_counter_ns() - self._started > MAX_WINDOW_NS):
             self._want(False)
-        elif self._wanted and not (device and device.capturing):
-            # CUDA is profiled only once the script has started it.
-            if self._started and not self._with_device and self._torch.cuda._initialized:
-                self._recorder.aside(self._close)
-            if not self._started:
-                self._recorder.aside(self._open)
+        elif self._wanted and not self._started and not (device and device.capturing):
+            self._recorder.aside(self._open)
 
     def _step(self, done: int) -> None:
         if done in (FIRST_STEPS, STEADY_STEPS.stop):
@@ -71,10 +66,9 @@ class OperatorWindows:
         torch = self._torch
         if self._started or self._windows >= MAX_WINDOWS or profiler.is_running(torch):
             return
-        self._with_device = torch.cuda._initialized
         self._windows += 1
         self._started = perf_counter_ns()
-        profiler.start(torch, self._with_device)
+        profiler.start(torch)
         self._anchors = [self._anchor() for _ in range(5)]
 
     def _anchor(self) -> int:
@@ -88,7 +82,7 @@ class OperatorWindows:
         if not self._started or get_ident() != self._recorder.thread:
             return
         writer, started, self._started = self._recorder.writer, self._started, 0
-        if self._with_device and self._recorder.device is not None:
+        if self._recorder.device is not None:
             self._recorder.device.drain(5)  # kernels that have not run would be missing from the trace
         name = f"ops-{writer.stem}-{self._windows}.json"
         profiler.stop(self._torch, os.path.join(writer.folder, name))

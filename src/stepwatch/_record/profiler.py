@@ -13,24 +13,39 @@ def is_running(torch: Any) -> bool:
     return bool(torch.autograd._profiler_enabled())
 
 
-def start(torch: Any, device: bool = False, memory: bool = False) -> None:
-    native, calls = torch._C._profiler, torch._C._autograd
-    activities = {native.ProfilerActivity.CPU, *[native.ProfilerActivity.CUDA] * device}
-    shapes, stacks, flops, modules = True, False, False, False
-    config = native.ProfilerConfig(
-        native.ProfilerState.KINETO, shapes, memory, stacks, flops, modules, native._ExperimentalConfig()
+def _config(torch: Any, state: str, shapes: bool = False, memory: bool = False) -> Any:
+    native, stacks, flops, modules = torch._C._profiler, False, False, False
+    return native.ProfilerConfig(
+        getattr(native.ProfilerState, state), shapes, memory, stacks, flops, modules, native._ExperimentalConfig()
+    )
+
+
+def start(torch: Any) -> None:
+    # A first session without the GPU would leave every later one in the process without it, the script's own too.
+    kinds = torch._C._profiler.ProfilerActivity
+    activities, config = (
+        {kinds.CPU, *[kinds.CUDA] * (torch.cuda.device_count() > 0)},
+        _config(torch, "KINETO", shapes=True),
     )
     with _quiet():
-        calls._prepare_profiler(config, activities)
-        calls._enable_profiler(config, activities)
+        torch._C._autograd._prepare_profiler(config, activities)
+        torch._C._autograd._enable_profiler(config, activities)
 
 
-def stop(torch: Any, path: str | None = None) -> Any:
+def stop(torch: Any, path: str) -> None:
     with _quiet():
-        result = torch._C._autograd._disable_profiler()
-        if path is not None:
-            result.save(path)
-    return result
+        torch._C._autograd._disable_profiler().save(path)
+
+
+@contextmanager
+def host_events(torch: Any) -> Iterator[list[Any]]:
+    """Operators and allocations, by the older profiler, which leaves nothing attached to slow later calls."""
+    events: list[Any] = []
+    torch._C._autograd._enable_profiler_legacy(_config(torch, "CPU", memory=True))
+    try:
+        yield events
+    finally:
+        events += [event for thread in torch._C._autograd._disable_profiler_legacy() for event in thread]
 
 
 @contextmanager

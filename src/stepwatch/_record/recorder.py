@@ -34,6 +34,7 @@ QUIET_NS = 100_000_000  # after so long without a hook, the sampler has to resta
 # An event record blocks when the launch queue is full. That is the device's time, not stepwatch's.
 MAX_MARK_NS = 250_000
 STEP_ENDS = (fmt.FETCH, fmt.BACKWARD_END, fmt.UPDATE_END, fmt.STEP)
+QUEUE_MUCH = (fmt.BACKWARD_END, fmt.UPDATE_END)  # these always get an event
 ENVIRONMENT = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID", "SLURM_NTASKS", "TORCHELASTIC_RESTART_COUNT")
 
 
@@ -122,7 +123,7 @@ class Recorder:
             self._last_hook = now
             if now >= self._review_at or kind not in self._hook_kinds:
                 self._review(now, kind, node, frame)
-            if now >= self._event_at and not at:
+            if (now >= self._event_at or (kind in QUEUE_MUCH and self._event_at != NEVER)) and not at:
                 self._stamp(now)
             cost = min(perf_counter_ns() - now, MAX_MARK_NS)
             entry = HOOK_ENTRY_NS

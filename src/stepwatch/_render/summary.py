@@ -176,7 +176,11 @@ def _operators(report: Report, limit: int) -> Section:
         ]
         for op in report.operators[:limit]
     ]
-    return Section("Costliest operators", ["device", "host", "calls", "first", "later", "operator"], rows, (5,))
+    header, skip = (
+        ["device", "host", "calls", "first", "later", "operator"],
+        all(op.device_s is None for op in report.operators),
+    )
+    return Section("Costliest operators", header[skip:], [row[skip:] for row in rows], (5 - skip,))
 
 
 def _gpus(report: Report) -> Section:

@@ -19,8 +19,10 @@ def device_ns(profile: Profile) -> np.ndarray:
 
 
 def shapes_of(profile: Profile, operator: int) -> str | None:
-    tensors = re.findall(r"\[([\d, ]+)\]", profile.trace.texts[profile.operators["shapes"][operator]][:300])
-    return " ".join(f"[{dims.replace(' ', '')}]" for dims in tensors[:4]) or None
+    tensors = re.findall(
+        r"\[([\d,]+)\]", "".join(profile.trace.texts[profile.operators["shapes"][operator]][:600].split())
+    )
+    return " ".join(f"[{dims}]" for dims in tensors[:4]) or None
 
 
 def costliest(profile: Profile) -> list[Operator]:

@@ -27,4 +27,4 @@ def edit(editor: Editor, baseline: Baseline, value: Any) -> bool:
     places = baseline.places_calling("gc.collect", "torch.cuda.empty_cache")
     return bool(places) and all(
         [editor.remove(place, "collect") or editor.remove(place, "empty_cache") for place in places]
-    )  # noqa: C419
+    )
