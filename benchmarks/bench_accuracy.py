@@ -17,7 +17,10 @@ import stepwatch
 
 torch.set_num_threads(1)
 x = torch.randn(112, 112)
-LOAD = "import random, time\nwhile True:\n    sum(range(random.randrange(3_000_000)))\n    time.sleep(random.random() / 50)"
+LOAD = (
+    "import random, "
+    "time\nwhile True:\n    sum(range(random.randrange(3_000_000)))\n    time.sleep(random.random() / 50)"
+)
 
 
 def work(products):
@@ -53,7 +56,8 @@ def main():
                 other.kill()
         wanted = None if products == 20 else "a"
         print(
-            f"{title:26} right: stepwatch {ours.count(wanted)}/{tries} (at most {max(times):.2f} s), torch {theirs.count(wanted)}/{tries}"
+            f"{title:26} right: stepwatch {ours.count(wanted)}/{tries} (at most {max(times):.2f} s), "
+            f"torch {theirs.count(wanted)}/{tries}"
         )
 
 

@@ -54,7 +54,8 @@ def main():
         plain = json.loads(timed([sys.executable, "loop.py", str(steps)], folder)[1])
         watched = json.loads(timed([*STEPWATCH, "run", "--out", "run", "loop.py", str(steps)], folder)[1])
         print(
-            f"Added memory: {watched[1] - plain[1]:.1f} MB after a tenth of the steps, {watched[2] - plain[2]:.1f} MB at the end"
+            f"Added memory: {watched[1] - plain[1]:.1f} MB after a tenth of the steps, "
+            f"{watched[2] - plain[2]:.1f} MB at the end"
         )
         report_s = timed([*STEPWATCH, "report", "--json", "report.json", "run"], folder)[0]
         size = sum(file.stat().st_size for file in Path(folder, "run").iterdir())

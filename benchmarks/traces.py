@@ -48,7 +48,8 @@ def main():
     for name, (seconds, peak) in results.items():
         ratio = seconds / results["stepwatch"][0]
         print(
-            f"{name:22} {seconds:6.1f} s ({ratio:4.1f} times stepwatch's)  {peak / 1e6:6.0f} MB ({peak / size:.1f} times the file)"
+            f"{name:22} {seconds:6.1f} s ({ratio:4.1f} times stepwatch's)  {peak / 1e6:6.0f} MB "
+            f"({peak / size:.1f} times the file)"
         )
 
 

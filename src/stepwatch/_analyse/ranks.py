@@ -38,9 +38,7 @@ def of_run(run: Run) -> RankSummary:
     stacks = run.stacks
     syncing = run.stacks.where(lambda node: (s := stacks.statement(node)) and s.blocks) & ~run.fetching & run.on_device
     waits = (run.roles.role == roles.BACKWARD) | stacks.tagged(fmt.COLLECTIVE_TAG)
-    waits |= stacks.where(
-        lambda node: (s := stacks.statement(node)) and any(COLLECTIVE.match(c) for c in s.calls)
-    )
+    waits |= stacks.where(lambda node: (s := stacks.statement(node)) and any(COLLECTIVE.match(c) for c in s.calls))
     costs = list(stacks.by_line(run.true * ~waits * ~syncing).items())[:60]
     launch = run.process["launch"]
     reason = run.recording.last("end").get("reason")
@@ -51,7 +49,7 @@ def of_run(run: Run) -> RankSummary:
         run.step_count,
         run.wall_s,
         float(run.true.sum()),
-        run.steady and run.steady.typical_s,
+        run.steady.typical_s if run.steady else None,
         float(run.true[waits].sum()),
         {stacks.place_of(*line): seconds for line, seconds in costs},
         {None: "killed", "exit": "finished", "steps": "--steps"}.get(reason, reason),

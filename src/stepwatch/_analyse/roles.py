@@ -34,7 +34,7 @@ def assign(stacks: Stacks, hits: np.ndarray, steps: int, trains: bool) -> Roles:
     _find_feeding_lines(stacks, roles)
     if trains:
         # A model that runs without building a graph, and not in every step, is being evaluated.
-        for number in np.flatnonzero(role == FORWARD):
+        for number in np.flatnonzero(role == FORWARD).tolist():
             caller = _caller_of_model(stacks, number)
             family = stacks.below([caller])
             if hits[caller] < steps / 3 and not any(

@@ -108,7 +108,7 @@ class Stacks:
     def by_line(self, values: np.ndarray) -> dict[Line, float]:
         """Adds up a value for each line, whichever way it was reached. The largest comes first."""
         totals: dict[Line, float] = {}
-        for node in np.flatnonzero(values):
+        for node in np.flatnonzero(values).tolist():
             if line := self.line(node):
                 totals[line] = totals.get(line, 0.0) + float(values[node])
         return dict(sorted(totals.items(), key=lambda item: -item[1]))

@@ -161,7 +161,7 @@ def _steps_of_a_plain_loop(timeline: Timeline, stacks: Stacks, zone: np.ndarray)
 
 def _main_loop(stacks: Stacks, spent: np.ndarray, timeline: Timeline, lines: np.ndarray) -> int:
     totals: dict[tuple[int, Statement], float] = {}
-    for node in np.flatnonzero(spent):
+    for node in np.flatnonzero(spent).tolist():
         for line in stacks.nodes[node].lines:
             statement = stacks.statement(line)
             for loop in [statement, *statement.loops] if statement else []:

@@ -28,7 +28,8 @@ def main(arguments: argparse.Namespace) -> int:
         done = subprocess.run([sys.executable, shutil.copy(SCRIPT, folder)], cwd=folder, capture_output=True, text=True)
         if done.returncode:
             raise InputError(
-                f"the check needs a working CUDA or ROCm GPU: {(done.stderr.strip().splitlines() or ['it crashed'])[-1][:200]}"
+                "the check needs a working CUDA or ROCm GPU: "
+                f"{(done.stderr.strip().splitlines() or ['it crashed'])[-1][:200]}"
             )
         results = _checks(Path(folder))
     for passed, text in results:

@@ -44,7 +44,7 @@ def whole_s(action: Action) -> tuple[float, Any]:
 
 
 class Clock:
-    """Holds the stream with a sleeping kernel while the work is queued, so that launch delays stay out of device time."""
+    """Holds the stream with a sleeping kernel while work is queued, to keep launch delays out of device time."""
 
     def __init__(self, cold_cache: bool) -> None:
         self._cold_cache = cold_cache

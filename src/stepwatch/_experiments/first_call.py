@@ -62,7 +62,8 @@ def hidden_casts(prepare: Any, later: Seen) -> str | None:
     if casts <= 0:
         return None
     return (
-        f"The open autocast region hides {count(casts, 'weight cast')}, which autocast's cache saves here and which real "
+        f"The open autocast region hides {count(casts, 'weight cast')}, "
+        "which autocast's cache saves here and which real "
         f"training pays in every step: {duration(fresh.seconds)} with them, {duration(later.seconds)} without. "
         "Open the region inside the function."
     )
@@ -81,12 +82,14 @@ def explain(first: Seen, later: Seen) -> str:
         lines.append(f"- It ran {name} {count(extra[name], 'more time')}, for {duration(max(seconds, 0))}{what}.")
     if first.device_allocations > later.device_allocations:
         lines.append(
-            f"- It asked the driver for memory {count(first.device_allocations, 'time')}. Later calls reuse that allocation."
+            f"- It asked the driver for memory {count(first.device_allocations, 'time')}. "
+            "Later calls reuse that allocation."
         )
     slower = {n: first.host_s[n] - later.host_s[n] for n in first.calls if first.calls[n] == later.calls[n]}
-    name = max(slower, key=lambda n: slower[n], default=None)
+    name = max(slower, key=lambda n: slower[n], default="")
     if name and slower[name] > max(later.host_s[name], 0.2 * first.seconds) and not extra[CAST]:
         lines.append(
-            f"- {name} took {duration(slower[name])} longer: loading kernels, starting a library or touching new memory."
+            f"- {name} took {duration(slower[name])} longer: loading kernels, "
+            "starting a library or touching new memory."
         )
     return "\n".join(lines if len(lines) > 1 else [*lines, "- It ran the same operators."])

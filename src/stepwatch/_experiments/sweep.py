@@ -176,11 +176,17 @@ def _check_order(
     low, high = sorted(outcome.wall_s or 0 for outcome in fresh)
     time = not low / SLOWER - 0.05 < (after.wall_s or 0) < high * SLOWER + 0.05
     text += {
-        True: f"the result depends on position ({_short(fresh[0].value)} alone, {_short(after.value)} second), so state leaks. ",
+        True: (
+            f"the result depends on position ({_short(fresh[0].value)} alone, {_short(after.value)} second), "
+            "so state leaks. "
+        ),
         False: "the result is the same. ",
         None: "two fresh runs already give different results, so results cannot be compared. ",
     }[result]
-    text += f"The time {'depends' if time else 'does not depend'} on position ({duration(low)} alone, {duration(after.wall_s)} second)."
+    text += (
+        f"The time {'depends' if time else 'does not depend'} on position ({duration(low)} alone, "
+        f"{duration(after.wall_s)} second)."
+    )
     return OrderCheck(result, time, text)
 
 

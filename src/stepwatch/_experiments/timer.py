@@ -47,7 +47,10 @@ class Totals:
     def __repr__(self) -> str:
         text = f"{self.name}: {duration(self.true_s)} (host {duration(self.host_s)})"
         if self.calls > 1:
-            text += f" in {count(self.calls, 'call')}: the first {duration(self.first_s)}, then {duration(self.later_s)} each"
+            text += (
+                f" in {count(self.calls, 'call')}: the first {duration(self.first_s)}, "
+                f"then {duration(self.later_s)} each"
+            )
         return text
 
 

@@ -117,7 +117,8 @@ class Watcher:
         if len(times := self._run._detail.step_times[::-1]):
             recent = times[: max(int((times.cumsum() < RECENT_STEPS_S).sum()), 1)]
             lines.append(
-                f"Step {self._run.steps:,}: {1 / max(recent.mean(), 1e-9):.3g} steps a second ({duration(recent.mean())} each)"
+                f"Step {self._run.steps:,}: "
+                f"{1 / max(recent.mean(), 1e-9):.3g} steps a second ({duration(recent.mean())} each)"
             )
         problems = [f for f in self._run.findings if f.severity == "problem"]
         return lines + (

@@ -91,12 +91,17 @@ def _find(profile: Profile, reasons: dict[tuple[int, ...] | None, str]) -> Itera
     if cached:
         where = listing(sorted({str(at) for at, _ in cached if at})[:3])
         evidence += (
-            f"{count(len(cached), 'call')}{f' at {where}' if where else ''} found the weight in autocast's cache, and took "
-            f"{duration(usual([call.product_s + call.cast_s for _, call in cached]))}. The cache empties when the region ends."
+            f"{count(len(cached), 'call')}{f' at {where}' if where else ''} found the weight in autocast's "
+            "cache, and took "
+            f"{duration(usual([call.product_s + call.cast_s for _, call in cached]))}. "
+            "The cache empties when the region ends."
         )
     elif parts["casting the weight"]:
         reason = reasons.get(None) or reasons.get(tuple(own[0].weight_shape or ()))
-        evidence += f"The weight was never found in the cache: {reason or 'each region uses it once, or it is frozen or a view'}."
+        evidence += (
+            "The weight was never found in the cache: "
+            f"{reason or 'each region uses it once, or it is frozen or a view'}."
+        )
     first = {
         op: s for op, s in first_call_excess(profile).items() if profile.kinds[op] == profile.kinds[own[0].operator]
     }

@@ -37,7 +37,8 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         KIND,
         common.severity(run, saves),
         "Subnormal weights slow the CPU down",
-        f"About {percent(share)} of the weights are below 1e-38. This CPU multiplies such numbers {factor:.0f} times more slowly.",
+        f"About {percent(share)} of the weights are below 1e-38. "
+        f"This CPU multiplies such numbers {factor:.0f} times more slowly.",
         "Call `torch.set_flush_denormal(True)` at the top of the script. It treats them as zero.",
         run.place(run.top_line(run.roles.role == roles.FORWARD)),
         cost_s=saves,

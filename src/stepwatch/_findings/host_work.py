@@ -85,7 +85,7 @@ def _whole_job(run: Run, line: Line, outside: np.ndarray) -> np.ndarray:
     statement = run.statement(line)
     for block in statement.enclosing() if statement else []:
         members = {block, *block.inside()}
-        family = stacks.below(np.flatnonzero(stacks.where(lambda n, among=members: stacks.statement(n) in among)))
+        family = stacks.below(node for node in range(len(stacks)) if stacks.statement(node) in members)
         if (family & (run.roles.role != roles.OTHER)).any():
             break
         nodes |= family

@@ -31,7 +31,10 @@ model can be faster on the CPU. The saving is an upper bound: it assumes that th
 
 MANY_ROUNDS = 12
 TINY_S = 60e-6
-LARGER = 'Use a larger batch, or `torch.compile(model, mode="reduce-overhead")`. A model this small may be faster on the CPU.'
+LARGER = (
+    'Use a larger batch, or `torch.compile(model, mode="reduce-overhead")`. '
+    "A very small model may be faster on the CPU."
+)
 
 
 def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
@@ -105,7 +108,8 @@ def _on_the_cpu(run: Run, compute: np.ndarray, looped: tuple[Line, float] | None
             KIND,
             NOTE,
             "A Python loop runs many tiny operations",
-            f"This line runs {count(each_step, 'time')} in each step, for {duration(each)} each: mostly the cost of a call.",
+            f"This line runs {count(each_step, 'time')} in each step, for {duration(each)} each: "
+            "mostly the cost of a call.",
             "If the rounds do not depend on each other, replace the loop by one operation on the whole tensor.",
             run.place(line),
             cost_s=seconds,

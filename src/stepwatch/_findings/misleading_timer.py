@@ -67,7 +67,8 @@ def _judge(run: Run, timer: Timer) -> Finding | None:
         KIND,
         level,
         f"Your timer's first reading, {duration(shown[0])}, includes a one-off cost",
-        f"About {duration(first_use)} of it is paid only on first use: starting libraries, loading kernels, allocating.",
+        f"About {duration(first_use)} of it is paid only on first use: starting libraries, loading kernels, "
+        "allocating.",
         "Run the code once before you time it, or use `stepwatch.bench`, which reports the first call apart.",
         place,
         cost_s=first_use,

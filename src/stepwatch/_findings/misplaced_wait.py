@@ -72,7 +72,8 @@ def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
     yield Finding(
         KIND,
         NOTE,
-        f"{profile.name(profile.operators[operator])} looks slow ({duration(shown_s)}), but it costs {duration(shown_s - waited_s)}",
+        f"{profile.name(profile.operators[operator])} looks slow ({duration(shown_s)}), "
+        f"but it costs {duration(shown_s - waited_s)}",
         f"It waits {duration(waited_s)} for work that is already queued, most of all for {profile.describe(cause)}.",
         "Leave it as it is. To go faster, make the work that it waits for smaller.",
         profile.origins.place(operator),

@@ -22,7 +22,7 @@ The saving is the measured wait, less what a fair share of the cores would have 
 
 
 def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
-    threads, cores = run.settings.get("threads", 1), run.settings.get("cores", run.process["cores"])
+    threads, cores = run.settings.get("threads", 1), run.settings.get("cores") or run.process["cores"]
     processes = run.process["launch"].get("LOCAL_WORLD_SIZE", 1)
     if threads == 1 or threads * processes < 1.5 * math.ceil(cores) or run.on_device:
         return

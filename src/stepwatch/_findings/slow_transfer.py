@@ -94,7 +94,10 @@ def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
     pageable = lengths[profile.named(copies, ".*Pageable")].sum() / lengths.sum()
     operator = profile.costliest(profile.work_operator[profile.transfers], lengths)
     moved = float(np.maximum(copies["bytes"], 0).astype(float).sum())
-    evidence = f"{count(len(copies), 'copy', 'copies')} between host and GPU ran for {duration(seconds)} with no kernel beside them"
+    evidence = (
+        f"{count(len(copies), 'copy', 'copies')} between host and GPU ran for {duration(seconds)} with no kernel "
+        "beside them"
+    )
     evidence += f", and moved {size(moved)} at {size(moved / lengths.sum() * 1e9)} a second." if moved else "."
     yield Finding(
         KIND,
@@ -103,7 +106,10 @@ def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:
         evidence + (f" The largest share is in {profile.describe(operator)}." if operator >= 0 else ""),
         "Copy from pinned memory (`pin_memory=True`) with `non_blocking=True`, or keep the data on the GPU."
         if pageable > 0.5
-        else "Copy less: keep data on the GPU, or send a smaller type. Otherwise copy on a second stream, beside the kernels.",
+        else (
+            "Copy less: keep data on the GPU, or send a smaller type. Otherwise copy on a second stream, "
+            "beside the kernels."
+        ),
         profile.origins.place(operator),
         cost_s=seconds,
         saves_s=seconds * pageable * PINNED_GAIN if pageable > 0.5 else None,

@@ -54,7 +54,8 @@ def in_ranks(ranks: Sequence[RankSummary], earlier: Sequence[Finding]) -> Iterat
         KIND,
         PROBLEM if stands_out and saves > common.PROBLEM_SHARE * slow.loop_s else NOTE,
         f"Rank {slow.rank}{host} holds the others up",
-        f"In each step, rank {slow.rank} spends {duration(excess[where] / steps)} more than the others {what}. They wait "
+        f"In each step, rank {slow.rank} spends {duration(excess[where] / steps)} more than the others {what}. "
+        "They wait "
         f"{duration(waited / steps)} for it, which looks like a long backward() or collective.",
         f"Find what differs on rank {slow.rank}: its disk, its share of the data, or work that only it does.",
         place,

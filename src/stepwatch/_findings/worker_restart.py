@@ -56,7 +56,8 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         KIND,
         common.severity(run, saves),
         "The loader's workers start again in every epoch",
-        f"They were started {count(times, 'more time')}, and each start held the model up for {duration(saves / times)}.",
+        f"They were started {count(times, 'more time')}, "
+        f"and each start held the model up for {duration(saves / times)}.",
         fix + ". They then keep their copy of the dataset between epochs, and draw different random numbers.",
         run.stacks.place(site),
         cost_s=saves,

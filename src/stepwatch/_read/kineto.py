@@ -40,8 +40,8 @@ def read_kineto(path: Path, progress: files.Progress | None = None) -> Trace:
     stream, columns = EventStream(path, _as_utf8(files.blocks(path, notices, progress))), _Columns()
     for events in stream:
         columns.add(events)
-    tables = [joined(dtype, columns.parts[dtype]) for dtype in (WORK, CALL, OPERATOR, FRAME)]
-    if not len(tables[0]) and not len(tables[2]):
+    work, calls, operators, frames = (joined(dtype, columns.parts[dtype]) for dtype in (WORK, CALL, OPERATOR, FRAME))
+    if not len(work) and not len(operators):
         raise InputError(f"cannot read {path}: it holds no operators and no device work.")
     skipped = stream.skipped + columns.impossible - stream.cut_off
     if stream.cut_off:
@@ -60,11 +60,14 @@ def read_kineto(path: Path, progress: files.Progress | None = None) -> Trace:
     return Trace(
         path.name,
         [text.decode(errors="replace") if isinstance(text, bytes) else str(text) for text in columns.texts],
-        np.array([processes[process] for process, _ in columns.named_threads], int),  # type: ignore[misc]
-        *tables,
+        np.array([processes[process] for process, _ in columns.named_threads], int),
+        work,
+        calls,
+        operators,
+        frames,
         rank=int(rank[1]) if rank else None,
         ranks=int(ranks[1]) if ranks else None,
-        device_name=(device[1] if device else "a GPU") if len(tables[0]) else None,
+        device_name=(device[1] if device else "a GPU") if len(work) else None,
         notices=notices,
     )
 

@@ -59,7 +59,7 @@ class _Export:
             rows["end"] -= origin
             if len(rows) and max(np.abs(rows["start"]).max(), np.abs(rows["end"]).max()) > 1e15:
                 raise ValueError("impossible times")
-        processes = np.array([self._processes[int(thread) >> 24] for thread in self._threads], int)  # type: ignore[call-overload]
+        processes = np.array([self._processes[int(thread) >> 24] for thread in self._threads], int)
         device = next((row[0] for row in self._rows("TARGET_INFO_GPU", "name")), "a GPU")
         return Trace(
             name,
@@ -92,7 +92,8 @@ class _Export:
         for direction, source, target, size, *rest in self._rows(
             ACTIVITY + "MEMCPY", "copyKind", "srcKind", "dstKind", "bytes", *shared
         ):
-            name = f"Memcpy {DIRECTIONS.get(direction, '')} ({MEMORY.get(source, 'Device')} -> {MEMORY.get(target, 'Device')})"
+            ends = " -> ".join(MEMORY.get(memory, "Device") for memory in (source, target))
+            name = f"Memcpy {DIRECTIONS.get(direction, '')} ({ends})"
             named.append((COPY, name, size or 0, *rest))
         named += [(FILL, "Memset", 0, *rest) for rest in self._rows(ACTIVITY + "MEMSET", *shared)]
         for kind, name, size, start, end, device, process, correlation in named:

@@ -34,7 +34,8 @@ class GpuLog:
 
 
 def read_log(path: Path) -> GpuLog:
-    log, parts = GpuLog(path.name), []
+    log = GpuLog(path.name)
+    parts: list[bytes] = []
     for block in files.blocks(path, log.notices):
         if not parts and not re.search(r"%|utili[sz]ation|\bsm\b|NVIDIA-SMI", files.as_text(block[:65536]), re.I):
             break
@@ -53,7 +54,8 @@ def read_log(path: Path) -> GpuLog:
             raise InputError(f"cannot read {path}: {error}.") from None
     if not log.readings:
         raise InputError(
-            f"cannot read {path}: it is no recording, profiler trace, Nsight export, or nvidia-smi log with utilization.gpu."
+            f"cannot read {path}: it is no recording, profiler trace, Nsight export, "
+            "or nvidia-smi log with utilization.gpu."
         )
     return log
 
@@ -163,6 +165,7 @@ def _guess_columns(rows: list[list[str]], log: GpuLog) -> dict[str, int]:
         ):
             columns.setdefault("index", index)
     log.notices.append(
-        f"The log has no header. Column {columns['utilization.gpu'] + 1}, its first percentage, is taken as utilization.gpu."
+        f"The log has no header. Column {columns['utilization.gpu'] + 1}, its first percentage, "
+        "is taken as utilization.gpu."
     )
     return columns

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +17,8 @@ OPERATOR = np.dtype([*_SPAN, ("thread", "i4"), ("shapes", "i4"), ("types", "i4")
 FRAME = np.dtype([*_SPAN, ("thread", "i4")])
 
 
-class Numbering(dict[Hashable, int]):
-    def __missing__(self, key: Hashable) -> int:
+class Numbering(dict[Any, int]):
+    def __missing__(self, key: Any) -> int:
         self[key] = len(self)
         return self[key]
 

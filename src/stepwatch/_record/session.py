@@ -29,7 +29,7 @@ IDLE_SURVEY_NS = 150_000_000
 class Session:
     """What the hooks call. This base records nothing: it stands in where recording has ended or not begun."""
 
-    def mark(self, kind: int, owner: int, frame: FrameType | None, node: int = -1) -> int:
+    def mark(self, kind: int, owner: int, frame: FrameType | None, node: int = -1, at: int = 0) -> int:
         return -1
 
     def begin_pass(self, loader: Any, frame: FrameType) -> tuple[int, int]:

@@ -49,7 +49,7 @@ class Writer:
         self.folder = folder
         self.stem = stem
         self._path: str | None = None
-        self._lock = _thread.RLock()  # type: ignore[attr-defined]
+        self._lock = _thread.RLock()
 
     def note(self, note: str, /, **fields: Any) -> None:
         self.notes.append({"note": note, "t": time.perf_counter_ns(), **fields})
@@ -67,13 +67,13 @@ class Writer:
 
     def flush(self) -> None:
         with self._lock:
-            tables = {fmt.MARKS: self.marks, fmt.EVENTS: self.events, fmt.SAMPLES: self.samples}
+            tables: dict[bytes, list[Any]] = {fmt.MARKS: self.marks, fmt.EVENTS: self.events, fmt.SAMPLES: self.samples}
             if not self.wanted:
                 self.samples.clear()
                 del self.notes[100:]
                 return
             # Notes are taken last and written first, so that no row refers to a node that a cut has lost.
-            taken = [(table, _take(rows)) for table, rows in (*tables.items(), (fmt.NOTES, self.notes))]
+            taken = [(table, _take(rows)) for table, rows in {**tables, fmt.NOTES: self.notes}.items()]
             if not self.broken:
                 self._append(b"".join(encode(table, rows) for table, rows in reversed(taken) if rows))
 

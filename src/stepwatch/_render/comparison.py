@@ -15,7 +15,8 @@ def _headline(result: Any) -> str:
     low, high = result.interval_pct
     return (
         f"{result.verdict.capitalize()}: {duration(result.before_s)} → {duration(result.after_s)} a step, "
-        f"{result.change_pct:+.1f}% (95% interval {low:+.1f}% to {high:+.1f}%; {result.runs[0]} and {count(result.runs[1], 'run')})."
+        f"{result.change_pct:+.1f}% (95% interval {low:+.1f}% to {high:+.1f}%; "
+        f"{result.runs[0]} and {count(result.runs[1], 'run')})."
     )
 
 

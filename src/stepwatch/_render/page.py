@@ -95,7 +95,8 @@ def _sources(report: Report) -> list[dict[str, Any]]:
         for line in report.lines
         if (line.startup_s or 0) < 0.8 * (line.true_s or 0) or not line.startup_s
     ]
-    longest, files = max(looping, default=0) or 1, []
+    longest = max(looping, default=0) or 1
+    files: list[dict[str, Any]] = []
     for name in list(dict.fromkeys(line.file for line in report.lines if line.file in report._detail.sources))[
         :MAX_FILES
     ]:

@@ -70,7 +70,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
     gpu = []
     if device.busy_s is not None and device.span_s:
         gpu.append(
-            f"busy for {duration(device.busy_s)} of {duration(device.span_s)} ({percent(device.busy_s / device.span_s)})"
+            f"busy for {duration(device.busy_s)} of {duration(device.span_s)} "
+            f"({percent(device.busy_s / device.span_s)})"
         )
         gpu.append(count(device.kernels or 0, "kernel"))
     if device.exposed_comm_s:
@@ -171,7 +172,9 @@ def _operators(report: Report, limit: int) -> Section:
             duration(op.first_s),
             duration(op.later_s),
             " ".join(
-                filter(None, [op.name, op.shapes, op.module and f"in {op.module}", op.place and f"at {op.place}"])
+                filter(
+                    None, [op.name, op.shapes, op.module and f"in {op.module}", f"at {op.place}" if op.place else None]
+                )
             ),
         ]
         for op in report.operators[:limit]

@@ -65,9 +65,8 @@ def compare(before: Sequence[Report], after: Sequence[Report], fail_above_pct: f
     half, change = float(stdtrit(freedom, 0.975)) * math.sqrt(variance), float(levels[1].mean() - levels[0].mean())
     low, middle, high = (100 * math.expm1(min(value, 50)) for value in (change - half, change, change + half))
     verdict = "slower" if low > 0 else "faster" if high < 0 else "inconclusive"
-    result = Comparison(
-        *(math.exp(level.mean()) for level in levels), middle, (low, high), verdict, (len(before), len(after))
-    )  # type: ignore[call-arg]
+    before_s, after_s = (math.exp(level.mean()) for level in levels)
+    result = Comparison(before_s, after_s, middle, (low, high), verdict, (len(before), len(after)))
     result.regression = fail_above_pct is not None and verdict == "slower" and middle > fail_above_pct
     result.phases = _changes(before, after, _phases, result)
     result.lines = _line_changes(before, after, result)
@@ -123,9 +122,8 @@ def _changes(
 ) -> list[Change]:
     sides = [[of(report) for report in side] for side in (before, after)]
     keys = dict.fromkeys(key for side in sides for values in side for key in values)
-    found = [
-        Change(key, *(float(np.mean([values.get(key, 0.0) for values in side])) for side in sides)) for key in keys
-    ]  # type: ignore[call-arg]
+    means = [{key: float(np.mean([values.get(key, 0.0) for values in side])) for key in keys} for side in sides]
+    found = [Change(key, means[0][key], means[1][key]) for key in keys]
     least = max(0.05 * abs(result.after_s - result.before_s), 0.01 * result.before_s)
     return sorted((c for c in found if abs(c.after_s - c.before_s) > least), key=lambda c: -abs(c.after_s - c.before_s))
 
@@ -154,7 +152,7 @@ def _line_changes(before: Sequence[Report], after: Sequence[Report], result: Com
 def _problems(side: Sequence[Report]) -> dict[tuple[str, str | None], str]:
     """The problems that most of a side's runs have."""
     found = [
-        ((f.kind, f.place and f.place.code), f"{f.kind}{f' at {f.place}' if f.place else ''}")
+        ((f.kind, f.place.code if f.place else None), f"{f.kind}{f' at {f.place}' if f.place else ''}")
         for report in side
         for f in report.findings
         if f.severity == PROBLEM

@@ -80,7 +80,7 @@ def _lines(profile: Profile) -> list[model.Line]:
     host = np.bincount(places, (rows["end"] - rows["start"]) * (profile.top == np.arange(len(rows))), 1) * 1e-9
     true = np.bincount(places, operators.device_ns(profile), 1) * 1e-9 if len(profile.work) else host
     lines: dict[model.Place, model.Line] = {}
-    for text in np.flatnonzero(host + true):
+    for text in np.flatnonzero(host + true).tolist():
         if place := profile.origins.place_named(text):
             line = lines.setdefault(place, model.Line(place.file, place.line, 0.0, 0.0, place.code))
             line.host_s, line.true_s = line.host_s + host[text], line.true_s + true[text]
@@ -103,12 +103,14 @@ def _lacks(profile: Profile) -> list[str]:
         found.append("Recording stacks slows the host, so gaps between kernels are longer than without the profiler.")
     if len(profile.work) and (queued := profile.idle["already_launched_s"][1:].sum() * 1e-9) > 0.25 * profile.wall_s:
         found.append(
-            f"For {duration(queued)} of the idle time the host is not shown to be the cause: the next operation had been "
+            f"For {duration(queued)} of the idle time the host is not shown to be the cause: "
+            "the next operation had been "
             "launched, or its launch is not in the trace. Work inside CUDA graphs may have gone unrecorded."
         )
     if (unlinked := int((profile.launch < 0).sum())) > len(profile.work) / 50:
         found.append(
-            f"{count(unlinked, 'device operation')} have no launch in the trace, so their gaps are not blamed on the host."
+            f"{count(unlinked, 'device operation')} have no launch in the trace, "
+            "so their gaps are not blamed on the host."
         )
     return found
 

@@ -16,7 +16,7 @@ from stepwatch._model import Report
 from stepwatch._read import files
 from stepwatch._read.kineto import read_kineto
 from stepwatch._read.nsight import read_nsight
-from stepwatch._read.recording import read_recording, recordings_in
+from stepwatch._read.recording import Recording, read_recording, recordings_in
 from stepwatch._read.smi import read_log
 from stepwatch._read.trace import Trace
 from stepwatch._report import from_ranks, from_run, from_trace
@@ -86,13 +86,13 @@ def _each(work: Callable[[Path], Result], paths: Sequence[Path], advance: Advanc
 
 def _run(path: Path) -> Run:
     recording = read_recording(path)
-    workers = []
+    workers: list[Recording] = []
     for other in sorted(path.parent.glob("worker-*.stepwatch")):
         try:
             worker = read_recording(other)
         except InputError:
             continue  # a worker can be stopped before its first write
-        if worker.last("process")["parent"] == recording.last("process")["pid"] or len(workers) == 0:
+        if worker.last("process")["parent"] == recording.last("process")["pid"] or not workers:
             workers.append(worker)
     return Run(recording, workers)
 

@@ -25,9 +25,11 @@ def table(run: Run) -> list[model.Trial]:
                 wall_s=_wall_s(run, trial),
                 epochs=trial.epochs,
                 samples=trial.samples,
-                step_s=steady and (steady.typical_s or float(np.median(run.step_times[trial.first : trial.stop]))),
+                step_s=steady.typical_s or float(np.median(run.step_times[trial.first : trial.stop]))
+                if steady
+                else None,
                 parameters=max(sizes, default=0) or None,
-                warmup_s=steady and steady.excess_s,
+                warmup_s=steady.excess_s if steady else None,
             )
         )
     return rows
@@ -43,7 +45,7 @@ def summary(run: Run) -> str | None:
         return None
     rows = table(run)
     first, later = rows[0], rows[1:]
-    later_s, later_steps = np.mean([row.wall_s for row in later]), np.mean([row.steps for row in later])
+    later_s, later_steps = float(np.mean([row.wall_s for row in later])), np.mean([row.steps for row in later])
     gap = first.wall_s - later_s
     if abs(gap) < 0.15 * max(first.wall_s, later_s):
         return "The first trial took about as long as the others."
@@ -60,7 +62,10 @@ def summary(run: Run) -> str | None:
         for s, why in sorted(parts, key=lambda p: -abs(p[0]))
         if abs(s) > 0.05 * abs(gap)
     ]
-    text = f"The later trials took {duration(abs(gap))} {'less' if gap > 0 else 'more'} than the first: {listing(reasons)}."
+    text = (
+        f"The later trials took {duration(abs(gap))} {'less' if gap > 0 else 'more'} than the first: "
+        f"{listing(reasons)}."
+    )
     return text + (" Warm-up cannot explain the difference." if gap > 0 and warmup < gap / 2 else "")
 
 

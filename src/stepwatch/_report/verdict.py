@@ -72,6 +72,12 @@ def of_utilisation(gpus: list[Gpu]) -> str:
     mean, subject = sum(used) / len(used), "The GPU was" if len(used) == 1 else "The GPUs were"
     unused = f" {count(len(means) - len(used), 'other GPU')} did nothing." if len(used) < len(means) else ""
     if mean >= SATURATED_PCT:
-        return f"{subject} saturated: some kernel ran {mean:.0f}% of the time, which says nothing of how well it used the GPU.{unused}"
+        return (
+            f"{subject} saturated: some kernel ran {mean:.0f}% of the time, "
+            f"which says nothing of how well it used the GPU.{unused}"
+        )
     state = "mostly idle" if mean < IDLE_PCT else "partly idle"
-    return f"{subject} {state}: {mean:.0f}% utilisation on average.{unused} To see what it waits for: stepwatch run train.py"
+    return (
+        f"{subject} {state}: {mean:.0f}% utilisation on average.{unused} To see what it waits for: "
+        "stepwatch run train.py"
+    )

@@ -54,7 +54,8 @@ class Editor:
             elif old is not None:
                 done.append(self._replace(place.file, old, repr(value)))
             else:
-                last = max([*call.args, *call.keywords], key=lambda node: (node.end_lineno, node.end_col_offset))
+                parts: list[Any] = [*call.args, *call.keywords]
+                last = max(parts, key=lambda node: (node.end_lineno, node.end_col_offset))
                 done.append(self._replace(place.file, last, f", {name}={value!r}", after=True))
         return bool(done) and all(done)
 
@@ -96,8 +97,8 @@ class Editor:
         for file, before in self._before.items():
             after = list(self._lines[file])
             ending = b"\r\n" if before and before[0].endswith(b"\r\n") else b"\n"
-            for line, code in self._added if file == self._script else []:
-                after[line - 1] += code + ending
+            for number, code in self._added if file == self._script else []:
+                after[number - 1] += code + ending
             old, new = (b"".join(lines).decode() for lines in (before, after))
             for line in difflib.unified_diff(_split(old), _split(_tidied(new)), f"a/{file}", f"b/{file}"):
                 text += line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"

@@ -73,7 +73,7 @@ class Guard:
         self.view = Overlay(scratch)
 
     def install(self) -> None:
-        builtins.open = io.open = self._open  # type: ignore[assignment]
+        builtins.open = io.open = self._open
         replacements: dict[str, Callable[..., Any]] = {
             **{
                 name: self._reader(name)
@@ -169,13 +169,19 @@ class Guard:
         name = self.view.locate(path, False, dir_fd)
         if name and self.view.is_folder(name):
             raise failure(errno.EISDIR, name)
-        return self.view.delete(name) if name else real.unlink(path, dir_fd=dir_fd)
+        if name:
+            self.view.delete(name)
+        else:
+            real.unlink(path, dir_fd=dir_fd)
 
     def _rmdir(self, path: Any, *, dir_fd: int | None = None) -> None:
         name = self.view.locate(path, False, dir_fd)
         if name and self.view.names(name):
             raise failure(errno.ENOTEMPTY, name)
-        return self.view.delete(name) if name else real.rmdir(path, dir_fd=dir_fd)
+        if name:
+            self.view.delete(name)
+        else:
+            real.rmdir(path, dir_fd=dir_fd)
 
     def _rename(self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
         source, target = self.view.locate(src, False, src_dir_fd), self.view.locate(dst, False, dst_dir_fd)

@@ -88,7 +88,8 @@ def _remarks(experiment: Experiment) -> list[str]:
     )
     if extra_s > 0.05 * before.seconds and gain_s > 0.03 * before.seconds:
         found.append(
-            f"It costs {duration(extra_s)} once, and pays back after {count(np.ceil(extra_s / gain_s * steps), 'step')}."
+            f"It costs {duration(extra_s)} once, "
+            f"and pays back after {count(np.ceil(extra_s / gain_s * steps), 'step')}."
         )
     return found
 

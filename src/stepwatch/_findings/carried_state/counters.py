@@ -53,7 +53,8 @@ def inherited_counter(run: Run) -> Finding | None:
         f"At the start of each trial, `{name}` was {surveys.shown(values)}. "
         + (f"It decides when training ends, at {common.quote(decides)}. " if decides else "")
         + f"The trials ran {surveys.step_counts(run)} steps, so their results cannot be compared.",
-        f"Build `{root}` inside the loop over trials, so that each starts afresh. The later trials will then take longer.",
+        f"Build `{root}` inside the loop over trials, so that each starts afresh. "
+        "The later trials will then take longer.",
         made or decides,
         decides,
     )

@@ -142,7 +142,8 @@ def changed_in_place(run: Run) -> Finding | None:
         history = list(dict.fromkeys(values[:, first].tolist()))
         return surveys.finding(
             "The dataset is changed in place, so each pass sees different data",
-            f"One value in {surveys.name_of(path, '')} was {surveys.shown(history)}. The changes add up from pass to pass.",
+            f"One value in {surveys.name_of(path, '')} was {surveys.shown(history)}. "
+            "The changes add up from pass to pass.",
             "Work on a copy: `x = x + noise` in place of `x += noise`, or `.clone()` the sample first.",
             run.stacks.place_of_statement(statement) if statement else surveys.made_at(run, path),
         )

@@ -80,7 +80,8 @@ def _shared_optimizer(run: Run) -> Finding | None:
     number = trials[0].optimizers[0]
     return surveys.finding(
         "Later trials inherit the first one's optimizer state",
-        f"The weights are put back for each trial, but {surveys.name_of(_optimizer_path(run, number), 'the optimizer')} "
+        "The weights are put back for each trial, "
+        f"but {surveys.name_of(_optimizer_path(run, number), 'the optimizer')} "
         f"keeps its momentum. Its learning rate at the start was {surveys.shown([s['rate'] for s in starts if s])}.",
         "Build a new optimizer, and a new scheduler, for each trial.",
         run.stacks.place(_made(run, number)),
@@ -160,7 +161,8 @@ def eval_mode(run: Run) -> Finding | None:
         first = _step_of(run, check)
         return surveys.finding(
             "The model trains in eval mode",
-            f"From step {first + 1:,} on, {surveys.name_of(mode['path'], 'the model')} is updated while it is in eval mode, "
+            f"From step {first + 1:,} on, "
+            f"{surveys.name_of(mode['path'], 'the model')} is updated while it is in eval mode, "
             f"so its {listing(mode['layers'])} layers do not act as they should in training.",
             "Call `.train()` on the model at the start of each epoch. If you froze these layers on purpose, leave it.",
             run.stacks.place(calls[-1]["node"] if calls else check["node"]),

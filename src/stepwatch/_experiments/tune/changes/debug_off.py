@@ -21,7 +21,7 @@ def apply(torch: Any, value: Any) -> None:
     torch.set_anomaly_enabled(False)
     torch.set_anomaly_enabled = lambda *args, **kwargs: None
     put = os.putenv
-    os.putenv = lambda name, text: None if os.fsdecode(name) in DEBUG_VARIABLES else put(name, text)  # type: ignore[misc]
+    os.putenv = lambda name, text: None if os.fsdecode(name) in DEBUG_VARIABLES else put(name, text)
     for name in DEBUG_VARIABLES:
         os.environ.pop(name, None)
 

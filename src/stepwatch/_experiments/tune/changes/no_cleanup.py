@@ -25,6 +25,5 @@ def apply(torch: Any, value: Any) -> None:
 
 def edit(editor: Editor, baseline: Baseline, value: Any) -> bool:
     places = baseline.places_calling("gc.collect", "torch.cuda.empty_cache")
-    return bool(places) and all(
-        [editor.remove(place, "collect") or editor.remove(place, "empty_cache") for place in places]
-    )
+    removed = [editor.remove(place, "collect") or editor.remove(place, "empty_cache") for place in places]
+    return bool(removed) and all(removed)
