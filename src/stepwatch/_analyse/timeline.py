@@ -28,6 +28,7 @@ class Timeline:
         self.site = (code >> fmt.NODE_SHIFT).astype(np.int32)  # the stack at the mark
         self.site[self.site >= len(stacks)] = 0
         self.node = self._running_nodes(stacks)  # the stack that runs after it
+        self._join_returns_to_a_statement(stacks)
         self.has_device = recording.events.shape[1] > 1
         self.stamped = np.zeros(len(self.at), bool)
         self.lag = self._lags(recording, host_ns)
@@ -69,6 +70,24 @@ class Timeline:
         outside = np.array([node.parent if node.line < 0 else number for number, node in enumerate(stacks.nodes)])
         running[leaving] = outside[self.site[leaving]]
         return running
+
+    def _join_returns_to_a_statement(self, stacks: Stacks) -> None:
+        """Python comes back to the first line of a call that spans several, and to a `with` as it ends."""
+        marks = np.flatnonzero(self.kind[1:] == fmt.LINE) + 1
+        pairs = stacks.line_node[self.node[marks - 1]] * len(stacks) + self.site[marks]
+        distinct, which = np.unique(pairs, return_inverse=True)
+
+        def returns(before: int, node: int) -> bool:
+            old, new = stacks.nodes[before], stacks.nodes[node]
+            if old.parent != new.parent or old.name != new.name or old.line <= new.line:
+                return False
+            left, reached = stacks.statement(before), stacks.statement(node)
+            if left is None or reached is None:
+                return False
+            return left is reached or (type(reached.node).__name__ == "With" and reached in left.enclosing())
+
+        again = np.array([returns(*divmod(pair, len(stacks))) for pair in distinct.tolist()], bool)
+        self.kind[marks[again[which]]] = fmt.RESUME
 
     def _lags(self, recording: Recording, host_ns: np.ndarray) -> np.ndarray:
         if not self.has_device:

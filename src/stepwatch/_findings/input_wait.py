@@ -57,8 +57,9 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     place = run.place(next(iter(sites)))
     cause, cause_share = _slowest_line(run, at_site, loader)
     evidence = f"Fetching took {duration(fetch_s)}"
-    if run.on_device and fetch_s > 1.05 * (exposed + restarts):
-        evidence += f". {duration(fetch_s - exposed - restarts)} of that ran while the GPU was busy, which is free."
+    hidden_s = fetch_s - float((run.true + run.one_offs.in_loop)[free].sum())
+    if run.on_device and hidden_s > 0.05 * fetch_s:
+        evidence += f". {duration(hidden_s)} of that ran while the GPU was busy, which is free."
     else:
         evidence += f", {duration(fetch_s / batches)} for each batch, with nothing else running."
     if cause and cause != place:
@@ -149,14 +150,19 @@ def _fix(run: Run, loader: Note | None, has_cause: bool, fetch_s: float) -> str:
 
 
 def _mostly_waits(run: Run, workers: int) -> bool:
-    """Whether the process that loads used little CPU while it did."""
-    loader = run.workers[0] if workers and run.workers else run
-    at, cpu = loader.usage("cpu_ns", in_loop=loader is run)
-    if len(at) < 2 or (workers and loader is run):
+    """Whether the process that loads was mostly asleep while it did: neither running nor waiting for a core."""
+    if workers and not run.workers:
         return False
-    busy = (cpu[-1] - cpu[0]) * 1e-9 / (at[-1] - at[0])
-    share = 1.0 if loader is not run else run.host[run.fetching].sum() / max(run.host.sum(), 1e-9)
-    return busy < 1 - share / 2
+    loader = run.workers[0] if workers else run
+    (at, cpu), starved = loader.usage("cpu_ns", not workers), loader.usage("starved_ns", not workers)[1]
+    if len(at) < 2:
+        return False
+    awake_s = (cpu[-1] - cpu[0] + (starved[-1] - starved[0] if len(starved) else 0)) * 1e-9
+    if workers:
+        fetches = loader.timeline.of_kind(fmt.FETCH)
+        begins, ends = (np.clip(loader.timeline.at[marks], at[0], at[-1]) for marks in (fetches, fetches + 1))
+        return awake_s < (ends - begins).sum() / 2
+    return awake_s / (at[-1] - at[0]) < 1 - run.host[run.fetching].sum() / max(run.host.sum(), 1e-9) / 2
 
 
 def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:

@@ -85,7 +85,7 @@ class _Export:
 
     def _work(self) -> np.ndarray:
         shared, rows = ("start", "end", "deviceId", "globalPid", "correlationId"), []
-        named = [
+        named: list[Any] = [
             (KERNEL, self._strings.get(name, "kernel"), 0, *rest)
             for name, *rest in self._rows(ACTIVITY + "KERNEL", "shortName", *shared)
         ]
@@ -93,8 +93,7 @@ class _Export:
             ACTIVITY + "MEMCPY", "copyKind", "srcKind", "dstKind", "bytes", *shared
         ):
             ends = " -> ".join(MEMORY.get(memory, "Device") for memory in (source, target))
-            name = f"Memcpy {DIRECTIONS.get(direction, '')} ({ends})"
-            named.append((COPY, name, size or 0, *rest))
+            named.append((COPY, f"Memcpy {DIRECTIONS.get(direction, '')} ({ends})", size or 0, *rest))
         named += [(FILL, "Memset", 0, *rest) for rest in self._rows(ACTIVITY + "MEMSET", *shared)]
         for kind, name, size, start, end, device, process, correlation in named:
             rows.append(

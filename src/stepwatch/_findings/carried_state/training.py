@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from stepwatch._analyse.growth import split_path
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.trials import Trial
 from stepwatch._findings.carried_state import surveys
@@ -108,8 +109,8 @@ def weights_not_reset(run: Run) -> Finding | None:
         # Stages of one training keep all their weights on purpose. Folds differ in their data and in nothing else.
         checks = [next(iter(surveys.during(run, "check", t)), {}) for t in (before, trial)]
         alike = all(checks[0].get(name) == checks[1].get(name) for name in ("rate", "parameters"))
-        folds = alike and trial.loaders != before.loaders and abs(trial.steps - before.steps) <= 0.1 * before.steps
-        folds = folds and (trial.epochs or 1) > 1
+        other_data = (trial.loaders != before.loaders and (trial.epochs or 1) > 1) or _other_rows(run, before, trial)
+        folds = alike and other_data and abs(trial.steps - before.steps) <= 0.1 * before.steps
         if not reset and not alike:
             return None
         what = f"{carried} of the {carried + reset} weight tensors looked at" if reset else "Its weights"
@@ -121,6 +122,18 @@ def weights_not_reset(run: Run) -> Finding | None:
             level=PROBLEM if reset or folds else NOTE,
         )
     return None
+
+
+def _other_rows(run: Run, before: Trial, trial: Trial) -> bool:
+    """Whether a tensor that every step of a trial reads, and none sets, differs between the two."""
+    loops = [statement.loops[0] for statement in surveys.step_stack(run) if statement.loops][-1:]
+    body = [statement for loop in loops for statement in (loop, *loop.inside())]
+    fixed = {name for s in body for name in s.reads} - {name for s in body for name in s.writes}
+    old, new = ((surveys.at_start(run, each) or {"entries": {}})["entries"] for each in (before, trial))
+    return any(
+        split_path(path)[2] in fixed and entry.get("print") != new.get(path, entry).get("print")
+        for path, entry in old.items()
+    )
 
 
 def _compare_weights(run: Run, before: Trial, trial: Trial) -> tuple[int, int]:
