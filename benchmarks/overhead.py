@@ -1,35 +1,35 @@
 """What each tool adds to a 1 ms training step, beside a second run with no tool that shows the noise.
 
-    python benchmarks/overhead.py [--device cuda] [--tools stepwatch,py-spy] [--rounds 60] [--copies 3]
+    python benchmarks/overhead.py [--device cuda] [--tools stepwatch,py-spy] [--pairs 6] [--seconds 10]
 
-All processes are started first and then take turns in random order, so that the machine's changes of speed fall on
-all alike. One that is waiting is frozen, with its helpers. The figure is a ratio of means, so rare costs count.
+A job with the tool and a job without share one core, so that the machine's changes of speed fall on both alike. The
+figure is the ratio of their mean CPU time for a step, with all of the tool's threads and processes, so rare costs
+count. Work that a tool does by the clock counts double, since each job makes half as many steps as it would alone.
 """
 
 import argparse
 import contextlib
 import os
-import random
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import Queue
 
 import numpy as np
 import psutil
 
-from stepwatch._analyse.run import Run
-from stepwatch._read.recording import read_recording
+from stepwatch._report.load import main_run
 
-BLOCK = 150
 LAUNCHERS = {
     "none": [sys.executable],
     "control": [sys.executable],
     "stepwatch": [sys.executable, "-m", "stepwatch", "run", "--out", "run"],
-    "TraceML": ["traceml", "run", "--mode=summary", "{script}", "--args"],
+    "TraceML": ["traceml", "run", "--mode=summary", "--aggregator-bind-host=127.0.0.1", "workload.py", "--args"],
     "line_profiler": [sys.executable],
     "py-spy": ["py-spy", "record", "-o", "profile.svg", "--", sys.executable],
     "torch.profiler": [sys.executable],
@@ -37,79 +37,83 @@ LAUNCHERS = {
 
 
 class Job:
-    def __init__(self, tool, device, folder):
-        self.tool, self.folder, self.times = tool, Path(tempfile.mkdtemp(dir=folder)), []
-        script = shutil.copy(Path(__file__).with_name("workload.py"), self.folder)
-        words = [word.format(script=script) for word in LAUNCHERS[tool]]
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            words += [script] * (script not in words) + [device, str(server.getsockname()[1]), tool]
-            quiet = subprocess.DEVNULL
-            self.process = subprocess.Popen(words, cwd=self.folder, stdout=quiet, stderr=quiet)
-            server.settimeout(120)
-            self.link = server.accept()[0]
-        self.link.settimeout(120)
+    def __init__(self, tool, device, core, folder):
+        self.folder = Path(tempfile.mkdtemp(dir=folder))
+        shutil.copy(Path(__file__).with_name("workload.py"), self.folder)
+        self.server = socket.create_server(("127.0.0.1", 0))
+        words = LAUNCHERS[tool] + ["workload.py"] * ("workload.py" not in LAUNCHERS[tool])
+        words = ["taskset", "-c", str(core), *words, device, str(self.server.getsockname()[1]), tool]
+        self.process = psutil.Popen(words, cwd=self.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def wait_until_ready(self):
+        self.server.settimeout(180)
+        with self.server:
+            self.link = self.server.accept()[0]
         self.replies = self.link.makefile()
-        self.pid = int(self.replies.readline())
-        self.family = [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children(recursive=True)]
-        self.turn(300)
+        self.replies.readline()
 
-    def signal(self, number):
-        for member in self.family:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(member.pid, number)
+    def family(self):
+        return [self.process, *self.process.children(recursive=True)]
 
-    def turn(self, steps):
-        self.signal(signal.SIGCONT)
-        self.link.sendall(b"%d\n" % steps)
-        seconds = int(self.replies.readline()) * 1e-9 / steps
-        self.signal(signal.SIGSTOP)
-        return seconds
+    def cpu_s(self):
+        threads = (thread for member in self.family() for thread in Path(f"/proc/{member.pid}/task").iterdir())
+        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) * 1e-9
 
     def end(self):
-        self.signal(signal.SIGCONT)
-        self.link.shutdown(socket.SHUT_RDWR)
-        try:
-            self.process.wait(30)
-        except subprocess.TimeoutExpired:
-            self.signal(signal.SIGKILL)
+        for member in self.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        self.process.wait()
 
 
-def stated_share(job, seconds):
-    """The overhead that stepwatch itself states for the measured steps."""
-    run = Run(read_recording(next((job.folder / "run").glob("main-*"))))
-    begin = run.steps.ends[299]
-    since = run.timeline.at[begin]
-    return run.overhead_between(since, run.wall_s) / seconds
+def pair(tool, arguments, cores, folder):
+    """The step time without the tool, the share that it adds, and the share that stepwatch says it added."""
+    core = cores.get()
+    jobs = [Job(name, arguments.device, core, folder) for name in ("none", tool)]
+    try:
+        for job in jobs:
+            job.wait_until_ready()
+        before = [job.cpu_s() for job in jobs]
+        for job in jobs:
+            job.link.sendall(b"%f\n" % (time.monotonic() + arguments.seconds))
+        steps = [int(job.replies.readline()) for job in jobs]
+        plain, watched = ((job.cpu_s() - began) / count for job, began, count in zip(jobs, before, steps, strict=True))
+        time.sleep(1)  # for the last of the recording to be written
+    finally:
+        for job in jobs:
+            job.end()
+        cores.put(core)
+    stated = np.nan
+    if tool == "stepwatch":
+        run = main_run(jobs[1].folder / "run")
+        stated = run.overhead_between(*run.timeline.at[run.steps.ends[[300, -1]]]) / (plain * steps[1])
+    return plain, watched / plain - 1, stated
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--tools", default=",".join(list(LAUNCHERS)[2:]))
-    parser.add_argument("--rounds", type=int, default=60)
-    parser.add_argument("--copies", type=int, default=3, help="processes for each tool: each has its own speed")
+    parser.add_argument("--tools", default=",".join(list(LAUNCHERS)[1:]))
+    parser.add_argument("--pairs", type=int, default=6, help="for stepwatch and the control; the others get one")
+    parser.add_argument("--seconds", type=float, default=10)
     arguments = parser.parse_args()
-    tools = ["none", "control", *arguments.tools.split(",")]
-    jobs = []
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            for tool in tools:
-                for _ in range(arguments.copies if tool in ("none", "control", "stepwatch") else 1):
-                    jobs.append(Job(tool, arguments.device, folder))
-            for _ in range(arguments.rounds):
-                for job in random.sample(jobs, len(jobs)):
-                    job.times.append(job.turn(BLOCK))
-        finally:
-            for job in jobs:
-                job.end()
-        rounds = {tool: np.mean([job.times for job in jobs if job.tool == tool], axis=0) for tool in tools}
-        print(f"A step takes {rounds['none'].mean() * 1e3:.2f} ms on {arguments.device} with no tool.")
-        for tool in tools[1:]:
-            added = (rounds[tool] - rounds["none"]) / rounds["none"].mean()
-            print(f"{tool:15} {added.mean():+7.1%} ± {2 * added.std() / len(added) ** 0.5:.1%}")
-        stated = [stated_share(job, sum(job.times) * BLOCK) for job in jobs if job.tool == "stepwatch"]
-        if stated:
-            print(f"stepwatch states {np.mean(stated):.1%}")
+    cores = Queue()
+    for core in sorted(os.sched_getaffinity(0))[:4]:
+        cores.put(core)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(cores.qsize()) as pool:
+        counts = {
+            tool: arguments.pairs if tool in ("control", "stepwatch") else 1 for tool in arguments.tools.split(",")
+        }
+        started = {
+            tool: [pool.submit(pair, tool, arguments, cores, folder) for _ in range(n)] for tool, n in counts.items()
+        }
+        for tool, futures in started.items():
+            step_s, added, stated = np.array([future.result() for future in futures]).T
+            spread = f" ± {2 * added.std(ddof=1) / len(added) ** 0.5:.1%}" if len(added) > 1 else ""
+            states = f"; it states {stated.mean():.1%}" if tool == "stepwatch" else ""
+            print(
+                f"{tool:15} {added.mean():+7.1%}{spread} on a step of {step_s.mean() * 1e3:.2f} ms{states}", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
-"""A training loop with steps of about 1 ms, which runs a block of steps each time it is told to."""
+"""A training loop with steps of about 1 ms, which counts its steps up to a time that it is told."""
 
-import os
 import socket
 import sys
 import time
@@ -49,23 +48,15 @@ def with_tool():
     return step
 
 
-def pause_budget(idle_ns):
-    """stepwatch earns its budget by the clock. Waiting for a turn must not count."""
-    boot = sys.modules.get("stepwatch._record.boot")
-    if boot and (recording := boot.active()):
-        recording.recorder._budget._updated += idle_ns
-        recording._inspector._budget._updated += idle_ns
-
-
 one_step = with_tool()
+for _ in range(300):
+    one_step()
 with socket.create_connection(("127.0.0.1", port)) as link:
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    link.sendall(b"%d\n" % os.getpid())
-    stopped = time.perf_counter_ns()
-    for order in link.makefile():
-        started = time.perf_counter_ns()
-        pause_budget(started - stopped)
-        for _ in range(int(order)):
-            one_step()
-        stopped = time.perf_counter_ns()
-        link.sendall(b"%d\n" % (stopped - started))
+    link.sendall(b"ready\n")
+    until = float(link.makefile().readline())
+    steps = 0
+    while time.monotonic() < until:
+        one_step()
+        steps += 1
+    link.sendall(b"%d\n" % steps)
+    link.recv(1)

@@ -202,3 +202,18 @@ def test_a_later_profiler_still_sees_the_gpu(space):
     """
     space.report(source, "--ops", device="gpu")
     assert space.output.stdout == "True\n"
+
+
+def test_replays_of_a_captured_update_are_steps(space):
+    source = """
+graph = torch.cuda.CUDAGraph()
+model(x).mean().backward()
+with torch.cuda.graph(graph):
+    model(x).mean().backward()
+    optimizer.step()
+for _ in range(25):
+    graph.replay()
+    torch.empty(10**8, device="cuda")
+"""
+    report = space.report(MODEL + source, device="gpu")
+    assert report["steps"] == 25 and report["device"]["peak_bytes"] > 4 * 10**8

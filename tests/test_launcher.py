@@ -179,3 +179,39 @@ def test_the_wheel_holds_the_demo_and_the_start_hook_but_no_tests(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(tmp_path / "site"), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([*STEPWATCH, "demo"], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert "[input-wait]" in done.stdout and "[host-work]" in done.stdout
+
+
+def test_steps_counts_training_steps_and_ends_the_whole_command(space):
+    space.write("""
+        from concurrent.futures import ProcessPoolExecutor
+        pool, loader = ProcessPoolExecutor(1), DataLoader(torch.ones(50, 4))
+        pool.submit(int).result()
+        mean = sum(x for x in loader) / 50
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with torch.no_grad():
+            row = model.weight[0]
+        for x in loader:
+            model(x).sum().backward()
+            optimizer.step()
+    """)
+    done = space.stepwatch(
+        "run", "--steps", "20", "--json", "report.json", "bash", "-c", f"{sys.executable} train.py; echo next"
+    )
+    assert (done.returncode, done.stdout, space.read()["steps"]) == (0, "", 20) and space.read()["phases"]["backward_s"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_killing_the_launcher_ends_the_job(space):
+    space.write(ENDLESS, prelude="")
+    job = space.start("run", "train.py")
+    job.stdout.readline()
+    job.kill()
+    assert job.communicate(timeout=20) == ("", "")  # the pipes close only once the job has gone too
+
+
+def test_a_report_is_never_written_over_a_trace(space):
+    for name in ("0.json", "1.json"):
+        (space.folder / name).write_text('{"traceEvents": []}')
+    done = space.stepwatch("report", "--json", "0.json", "1.json")
+    assert "will not write" in done.stderr and "traceEvents" in (space.folder / "0.json").read_text()

@@ -25,6 +25,14 @@ os.makedirs("kept/deep")
 numpy.save("kept/deep/a.npy", numpy.ones(1))
 with tempfile.NamedTemporaryFile(dir=".") as file: file.write(b"x")
 sqlite3.connect("study.db").execute("create table t (a)").connection.commit()
+sqlite3.dbapi2.connect("second.db").execute("create table t (a)")
+sqlite3.connect("file:third.db?mode=rwc", uri=True).execute("create table t (a)")
+torch.jit.trace(lambda x: x + 1, torch.ones(1)).save("traced.pt")
+torch.jit.script(nn.Linear(1, 1)).save("scripted.pt")
+assert all(map(os.path.exists, ["second.db", "third.db", "traced.pt", "scripted.pt"]))
+outside = os.path.join(tempfile.mkdtemp(), "back")
+os.symlink(os.getcwd(), outside)
+open(os.path.join(outside, "moved.txt"), "w").close()
 assert glob.glob("kept/**", recursive=True) == ["kept/", "kept/deep", "kept/deep/a.npy"]
 assert sorted(os.listdir("copy")) == ["best.pt", "log.txt"]
 try:

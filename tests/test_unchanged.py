@@ -102,6 +102,14 @@ def configure(rate=1):
     print(sorted(settings) if sys.version_info >= (3, 11) else "tracing on 3.10 refreshes this dict")
 job(); configure(); show()
 """,
+    "closed shared memory": """
+import numpy
+from multiprocessing.shared_memory import SharedMemory
+shared = SharedMemory(create=True, size=1 << 22)
+array = numpy.ndarray(1 << 20, "float32", buffer=shared.buf)
+tensor = torch.from_numpy(array)
+shared.close(); shared.unlink(); train(); show()
+""",
     "swapped parameters": "train(); torch.__future__.set_swap_module_params_on_conversion(True); model.double().float(); show()",
     "dispatch mode": """
 from torch.utils.flop_counter import FlopCounterMode

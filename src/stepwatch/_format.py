@@ -6,6 +6,7 @@ MAGIC = b"STEPWATCH\n"
 # 1: the first format.
 VERSION = 1
 SUFFIX = ".stepwatch"
+CUT_FILE = "cut"  # in a run's folder, once --steps has been reached
 FILE_HEADER = struct.Struct("<10sH")
 CHUNK_HEADER = struct.Struct("<cII")  # table, payload length, CRC-32 of the payload
 

@@ -136,7 +136,7 @@ class Detail:
     """What the page and `compare` draw on. It is not part of the JSON, and may change in any release."""
 
     step_times: Any = None
-    step_numbers: Any = None
+    profiled: Any = None  # which steps `--ops` slowed
     step_marks: list[tuple[int, str]] = field(default_factory=list)
     series: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # "title (unit)" → seconds, values
     typical_step: list[Span] = field(default_factory=list)
@@ -144,7 +144,6 @@ class Detail:
     sources: dict[str, list[str]] = field(default_factory=dict)
     step_lines: dict[tuple[str, int], float] = field(default_factory=dict)  # true time for each step
     all_spans: Any = list
-    loaders: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass

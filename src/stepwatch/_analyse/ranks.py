@@ -45,7 +45,7 @@ def of_run(run: Run) -> RankSummary:
     return RankSummary(
         run.recording.path,
         run.rank,
-        run.settings.get("ranks", launch.get("WORLD_SIZE", launch.get("SLURM_NTASKS"))),
+        run.settings.get("ranks", launch.get("WORLD_SIZE", launch.get("SLURM_STEP_NUM_TASKS"))),
         run.step_count,
         run.wall_s,
         float(run.true.sum()),

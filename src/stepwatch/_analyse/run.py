@@ -159,7 +159,8 @@ class Run:
     @property
     def rank(self) -> int | None:
         launch = self.process.get("launch", {})
-        return self.settings.get("rank", launch.get("RANK", launch.get("SLURM_PROCID")))
+        task = launch.get("SLURM_PROCID") if launch.get("SLURM_STEP_NUM_TASKS", 1) > 1 else None
+        return self.settings.get("rank", launch.get("RANK", task))
 
     @cached_property
     def loop_span(self) -> tuple[float, float]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,9 @@ from stepwatch._errors import InputError
 
 if TYPE_CHECKING:
     from stepwatch._model import Report
+
+OWN_OUTPUT = re.compile(rb'\s*(<!doctype html>|\{\s*"(schema|stepwatch)":|--- a/|\*\*)')
+INPUT = re.compile(rb'"traceEvents"|"deviceProperties"|utilization\.gpu|NVIDIA-SMI')
 
 
 def positive(text: str) -> int:
@@ -31,8 +36,20 @@ def check(*paths: Path | None) -> None:
             raise InputError(
                 f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
             )
-        if path.suffix in (".py", ".stepwatch"):
+        if path.suffix in (".py", ".stepwatch") or _holds_input(path):
             raise InputError(f"will not write a report over {path}. Is the name of the output file missing?")
+
+
+def _holds_input(path: Path) -> bool:
+    """`--json traces/*.json` makes the first trace the output."""
+    try:
+        with path.open("rb") if path.is_file() else io.BytesIO() as file:
+            head = file.read(65536)
+    except OSError:
+        return False
+    if OWN_OUTPUT.match(head):
+        return False
+    return head.startswith((b"\x1f\x8b", b"SQLite", b"[")) or bool(INPUT.search(head))
 
 
 def write_text(path: Path, content: str) -> None:

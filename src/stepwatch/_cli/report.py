@@ -24,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
     outputs.check(arguments.json, arguments.html, arguments.perfetto)
     paths = arguments.paths or [folders.latest_run()]
     for output in filter(None, (arguments.json, arguments.html, arguments.perfetto)):
-        if output.exists() and (output.suffix == ".gz" or output.resolve() in map(Path.resolve, paths)):
+        if output.resolve() in map(Path.resolve, paths):
             raise InputError(
                 f"will not write a report over the input {output}. Is the name of the output file missing?"
             )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stepwatch._cli import outputs
 from stepwatch._errors import InputError
+from stepwatch._format import CUT_FILE
 from stepwatch._launch import command, folders, process
 
 
@@ -34,7 +35,12 @@ def main(arguments: argparse.Namespace) -> int:
             ) from None
         _say(f"cannot make a folder for the recording ({error.strerror}). The job runs without it.")
         return process.exit_like(process.run(job.argv, None))
-    code = process.run(job.argv, job.environment(folder, arguments.steps, arguments.ops), _import_early)
+    code = process.run(
+        job.argv,
+        job.environment(folder, arguments.steps, arguments.ops),
+        _import_early,
+        folder / CUT_FILE if arguments.steps else None,
+    )
     if job.prints_report:
         try:
             _report(folder, arguments)

@@ -45,10 +45,6 @@ def quote(place: Place | None) -> str:
     return f"{place} `{code if len(code) <= 70 else code[:69] + '…'}`" if code else str(place)
 
 
-def processor(run: Run) -> str:
-    return "GPU" if run.on_device else "CPU"
-
-
 def framework(run: Run) -> str | None:
     """The library that runs the loop, where the user's own code does not."""
     statement = run.stacks.statement(run.step_node)

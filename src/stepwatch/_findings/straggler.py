@@ -48,11 +48,12 @@ def in_ranks(ranks: Sequence[RankSummary], earlier: Sequence[Finding]) -> Iterat
     # Two ranks on a busy machine differ a little on every line. A real straggler is far slower on one.
     stands_out = excess[where] > slow.costs[where] / 3 or excess[where] > 0.1 * slow.loop_s
     place = where if isinstance(where, Place) else None
+    floor_s = common.MIN_PROBLEM_S if place else 0  # a trace is a short sample of a long run
     what = "on this line" if place else "on " + str(where).removesuffix("_s").replace("_", " ")
     host = f" (on {slow.host})" if len({rank.host for rank in ranks}) > 1 else ""
     yield Finding(
         KIND,
-        PROBLEM if stands_out and saves > common.PROBLEM_SHARE * slow.loop_s else NOTE,
+        PROBLEM if stands_out and saves > max(common.PROBLEM_SHARE * slow.loop_s, floor_s) else NOTE,
         f"Rank {slow.rank}{host} holds the others up",
         f"In each step, rank {slow.rank} spends {duration(excess[where] / steps)} more than the others {what}. "
         "They wait "

@@ -35,7 +35,8 @@ class Command:
 
     def environment(self, folder: Path, steps: int | None = None, ops: bool = False) -> dict[str, str]:
         found = {name: value for name, value in os.environ.items() if not name.startswith("STEPWATCH_")}
-        wanted = {"RUN": folder.resolve(), "SCRIPT": self.script, "STEPS": steps, "OPS": ops}
+        wanted: dict[str, object] = {"RUN": folder.resolve(), "SCRIPT": self.script, "STEPS": steps, "OPS": ops}
+        wanted["CUT"] = bool(steps) and self.script is None and "-m" not in self.argv[:2]
         found.update({f"STEPWATCH_{name}": str(value) for name, value in wanted.items() if value})
         if self.argv[0] != sys.executable or not _start_hook_installed():
             found["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE_FOLDER), found.get("PYTHONPATH")]))

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 
 from stepwatch._errors import InputError
 
+SET_PARENT_DEATH_SIGNAL = 1
 FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
@@ -44,8 +48,13 @@ class _Canary:
             self._process = None
 
 
-def run(argv: list[str], environment: dict[str, str] | None, meanwhile: Callable[[], object] = lambda: None) -> int:
-    """The command's exit code, or minus the signal that ended it."""
+def run(
+    argv: list[str],
+    environment: dict[str, str] | None,
+    meanwhile: Callable[[], object] = lambda: None,
+    cut: Path | None = None,
+) -> int:
+    """The command's exit code, or minus the signal that ended it. It is ended, with code 0, once `cut` exists."""
     jobs: list[subprocess.Popen[bytes]] = []
     canary = _Canary()
 
@@ -59,15 +68,31 @@ def run(argv: list[str], environment: dict[str, str] | None, meanwhile: Callable
     previous = {n: signal.signal(n, forward) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
     try:
         try:
-            jobs.append(subprocess.Popen(argv, env=environment, close_fds=False))
+            jobs.append(subprocess.Popen(argv, env=environment, close_fds=False, preexec_fn=_dying_with_us()))
         except OSError as error:
             raise InputError(f"cannot run {argv[0]}: {error.strerror}.") from None
         meanwhile()
+        while cut is not None and jobs[0].poll() is None:
+            if cut.exists():
+                jobs[0].send_signal(getattr(signal, "SIGSTOP", signal.SIGTERM))  # or it would see its child die
+                kill_descendants(jobs[0].pid)
+                jobs[0].kill()
+                jobs[0].wait()
+                return 0
+            time.sleep(0.05)
         return jobs[0].wait()
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
         canary.close()
+
+
+def _dying_with_us() -> Callable[[], object] | None:
+    """SIGKILL cannot be forwarded, and must end the job as it would without stepwatch."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def kill_descendants(pid: int) -> None:

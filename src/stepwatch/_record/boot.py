@@ -14,8 +14,9 @@ from stepwatch import _format as fmt
 from stepwatch._record import limit
 from stepwatch._record.hooks import Hooks, hide_frame
 from stepwatch._record.imports import after_import
+from stepwatch._record.listener import Session
 from stepwatch._record.recorder import Options
-from stepwatch._record.session import Recording, Session
+from stepwatch._record.session import Recording
 from stepwatch._record.writer import warn
 
 MAX_WORKER_FILES = 3

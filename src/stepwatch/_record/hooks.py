@@ -8,12 +8,10 @@ import sys
 from collections.abc import Callable
 from time import perf_counter_ns
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stepwatch._record.brief import Brief
-
-if TYPE_CHECKING:
-    from stepwatch._record.session import Session
+from stepwatch._record.listener import Session
 
 _frame = sys._getframe
 
@@ -27,6 +25,10 @@ def hide_frame(error: BaseException) -> None:
         for part in parts:
             ctypes.pythonapi.Py_IncRef(part)
         ctypes.pythonapi.PyErr_SetExcInfo(*parts)
+
+
+def compiler_used() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
 
 
 def _no_hook(optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -62,7 +64,7 @@ class Hooks:
                 setattr(owner, name, original if resting else wrapper)
         # A compiled optimizer step is guarded on its hooks, so they stay as they are once anything is compiled.
         table, key, before = self._update_start
-        if key in table and not getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0):
+        if key in table and not compiler_used():
             table[key] = _no_hook if update_starts else before
 
     def patch(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
@@ -213,11 +215,11 @@ class Hooks:
     def _hook_graph_capture(self) -> None:
         def make_begin(original: Any) -> Any:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
-                self.session.capture(+1)
+                self.session.capture(args[0], +1)
                 try:
                     return original(*args, **kwargs)
                 except BaseException as error:
-                    self.session.capture(-1)
+                    self.session.capture(args[0], -1)
                     hide_frame(error)
                     raise
 
@@ -231,7 +233,7 @@ class Hooks:
                     hide_frame(error)
                     raise
                 finally:
-                    self.session.capture(-1)
+                    self.session.capture(args[0], -1)
 
             return wrapper
 
@@ -252,6 +254,18 @@ class Hooks:
         self._after(torch.nn.Module, "load_state_dict", "state_loaded")
         self._after(torch.autograd.set_detect_anomaly, "__init__", "anomaly_set")
         self._after(torch.autograd.detect_anomaly, "__enter__", "anomaly_set")
+
+    def watch_replays(self) -> None:
+        def make(original: Any) -> Any:
+            def wrapper(graph: Any) -> Any:
+                result = original(graph)
+                self.session.graph_replayed(_frame(1), graph)
+                return result
+
+            return wrapper
+
+        if "replay" not in self._patches:
+            self.patch(self._torch.cuda.CUDAGraph, "replay", make)
 
     def time_anomaly_stacks(self, spent: list[int]) -> None:
         """Anomaly mode formats a stack for every autograd node. Adds the time and the count to `spent`."""

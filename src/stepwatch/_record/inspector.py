@@ -17,7 +17,7 @@ from stepwatch._record.variables import Survey, attributes, submodules
 
 SHARE = 0.001
 RESERVE_NS = 100_000_000
-CHECK_GAP_NS = 1_500_000_000
+CHECK_GAP_NS = 2_000_000_000
 SURVEY_GAP_NS = 15_000_000
 MAX_GRAPH_NODES = 4000
 MAX_PRINTS = 16

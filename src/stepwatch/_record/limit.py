@@ -9,6 +9,7 @@ import os
 import sys
 import time
 
+from stepwatch import _format as fmt
 from stepwatch._record.session import Recording
 
 MIN_TIMED_STEPS = 6
@@ -37,8 +38,15 @@ class StepLimit:
             _flush_open_files()
             self._wait_for_other_ranks()
             _end_children()
+            self._let_the_launcher_end_the_rest()
         finally:
             os._exit(0)
+
+    def _let_the_launcher_end_the_rest(self) -> None:
+        """A shell script must not go on to its next command with the results of a short run."""
+        if "STEPWATCH_CUT" in os.environ:
+            open(os.path.join(self._recorder.options.folder, fmt.CUT_FILE), "w").close()
+            time.sleep(2)
 
     def _wait_for_other_ranks(self) -> None:
         """A rank that left early would make a collective raise in the others, and their clean-up would run."""
@@ -70,5 +78,4 @@ def _end_children() -> None:
     if handlers is not None:
         handlers._error_if_any_worker_fails = lambda: None  # type: ignore[attr-defined]
     for child in multiprocessing.active_children() if multiprocessing else []:
-        if child.daemon:
-            child.terminate()
+        child.kill()

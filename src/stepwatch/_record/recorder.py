@@ -9,7 +9,7 @@ from _thread import get_ident
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter_ns
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from stepwatch import __version__, _nvml
@@ -18,13 +18,14 @@ from stepwatch._format import NODE_SHIFT, OWNER_SHIFT, TRACED
 from stepwatch._record import machine
 from stepwatch._record.budget import Budget
 from stepwatch._record.device import DeviceClock
+from stepwatch._record.interruptions import from_a_signal_handler, inside_stepwatch, path_of
 from stepwatch._record.lines import Lines, line_source
 from stepwatch._record.sampler import MainThreadCall, Sampler
-from stepwatch._record.stacks import PACKAGE, Stacks
+from stepwatch._record.stacks import Stacks
 from stepwatch._record.writer import Writer, warn
 
 NEVER = 2**63
-LINE_SHARE = 0.0025
+LINE_SHARE = 0.002
 RESERVE_NS = 10_000_000
 HOOK_ENTRY_NS = 10_000  # measured cost of the way to a full mark and back, with cold caches
 OPENING_NS = 1_000_000  # credit needed before lines are marked again
@@ -35,7 +36,14 @@ QUIET_NS = 100_000_000  # after so long without a hook, the sampler has to resta
 MAX_MARK_NS = 250_000
 STEP_ENDS = (fmt.FETCH, fmt.BACKWARD_END, fmt.UPDATE_END, fmt.STEP)
 QUEUE_MUCH = (fmt.BACKWARD_END, fmt.UPDATE_END)  # these always get an event
-ENVIRONMENT = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID", "SLURM_NTASKS", "TORCHELASTIC_RESTART_COUNT")
+ENVIRONMENT = (
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "SLURM_PROCID",
+    "SLURM_STEP_NUM_TASKS",
+    "TORCHELASTIC_RESTART_COUNT",
+)
 
 
 @dataclass
@@ -206,16 +214,19 @@ class Recorder:
                 self._in_main_thread.request()
 
     def fail(self, error: Exception) -> None:
-        if self._from_a_signal_handler(error):
+        if from_a_signal_handler(error):
             raise error
         if not self.stopped:
             self.stopped = True
             self._silence()
-            warn(f"recording stopped after a fault ({type(error).__name__}: {error}). The job goes on without it.")
+            limit = ", and without --steps" if self.options.steps else ""
+            warn(
+                f"recording stopped after a fault ({type(error).__name__}: {error}). The job goes on without it{limit}."
+            )
             self.writer.note(
                 "fault",
                 error=f"{type(error).__name__}: {error}",
-                where=[f"{code.co_name}:{line}" for code, line in _path_of(error)],
+                where=[f"{code.co_name}:{line}" for code, line in path_of(error)],
             )
             try:  # noqa: SIM105
                 self.writer.flush()
@@ -251,13 +262,6 @@ class Recorder:
         self.lines.close()
         if self._on_collection in gc.callbacks:
             gc.callbacks.remove(self._on_collection)
-
-    def _from_a_signal_handler(self, error: Exception) -> bool:
-        """The script's handler can run, and raise, in the middle of our code. That exception is the script's."""
-        signal = sys.modules["_signal"]
-        handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-        codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
-        return any(code is known for code, _ in _path_of(error) for known in codes)
 
     def _charge(self, cost_ns: int) -> None:
         # While the device is behind, the host's time is nearly free.
@@ -335,7 +339,7 @@ class Recorder:
 
     def _between_bytecodes(self, frame: FrameType) -> None:
         try:
-            if get_ident() != self.thread or _inside_stepwatch(frame) or self.stacks.is_busy(frame):
+            if get_ident() != self.thread or inside_stepwatch(frame) or self.stacks.is_busy(frame):
                 return
             if perf_counter_ns() >= self.idle_at:
                 self.on_idle(frame)
@@ -371,21 +375,3 @@ class Recorder:
         elif now - self._collecting_since > 1_000_000 and get_ident() == self.thread:
             node = self.stacks.node(sys._getframe().f_back)
             self.writer.note("collection", ns=now - self._collecting_since, node=node, freed=info["collected"])
-
-
-def _path_of(error: Exception) -> list[tuple[CodeType, int]]:
-    found, entry = [], error.__traceback__
-    while entry is not None:
-        found.append((entry.tb_frame.f_code, entry.tb_lineno))
-        entry = entry.tb_next
-    return found
-
-
-def _inside_stepwatch(frame: FrameType | None) -> bool:
-    """Whether one of the recorder's own functions was interrupted. Its thin wrappers around torch do not count."""
-    while frame is not None:
-        name = frame.f_code.co_filename
-        if name.startswith(PACKAGE + "_record") and not name.endswith("hooks.py"):
-            return True
-        frame = frame.f_back
-    return False

@@ -81,7 +81,8 @@ class Sampler:
         fields: dict[str, Any] = self.gpu.read() if self.gpu else {}
         if device is not None and device.backend == "cuda" and not device.capturing:
             stats = self._recorder.torch._C._cuda_memoryStats(device.index)
-            fields["allocated_bytes"] = stats["allocated_bytes"]["all"]["current"]
+            allocated = stats["allocated_bytes"]["all"]
+            fields.update(allocated_bytes=allocated["current"], peak_bytes=allocated["peak"])
         self._recorder.writer.note(
             "usage",
             cpu_ns=time.process_time_ns(),
@@ -106,10 +107,12 @@ class Sampler:
                 # A quick step of the usual length is known from the marked ones. Only a stall needs a sample.
                 if age < 1e9 or now - writer.last_brief_mark_at() > 2 * self.usual_step_ns:
                     self._sample(now)
+                else:
+                    period = min(2 * period, LONGEST_PERIOD_S)
                 if now >= self._usage_at:
                     self.cost_ns = time.thread_time_ns()
                     self.note_usage()
-                    self._usage_at = now + min(USAGE_NS + age // 6, 16 * USAGE_NS)
+                    self._usage_at = now + min(USAGE_NS + age // 4, 16 * USAGE_NS)
                 if now >= flush_at:
                     writer.flush()
                     flush_at = now + FLUSH_NS

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from stepwatch import _format as fmt
 from stepwatch._record import settings
-from stepwatch._record.hooks import Hooks
+from stepwatch._record.hooks import Hooks, compiler_used
 from stepwatch._record.inspector import Inspector
+from stepwatch._record.listener import Session
 from stepwatch._record.operators import OperatorWindows
 from stepwatch._record.recorder import NEVER, Options, Recorder
 from stepwatch._record.variables import attributes
@@ -24,55 +25,6 @@ QUICK_STEP_NS = 15_000_000
 BY_FETCH, BY_BACKWARD, BY_UPDATE, BY_HAND = range(4)
 # A script with no hook at all is surveyed at these intervals instead.
 IDLE_SURVEY_NS = 150_000_000
-
-
-class Session:
-    """What the hooks call. This base records nothing: it stands in where recording has ended or not begun."""
-
-    def mark(self, kind: int, owner: int, frame: FrameType | None, node: int = -1, at: int = 0) -> int:
-        return -1
-
-    def begin_pass(self, loader: Any, frame: FrameType) -> tuple[int, int]:
-        return 0, -1
-
-    def pass_ready(self, begun: tuple[int, int], iterator: Any, frame: FrameType) -> None:
-        return None
-
-    def begin_fetch(self, iterator: Any, frame: FrameType | None) -> int:
-        return -1
-
-    def end_fetch(self, iterator: Any, frame: FrameType | None, node: int) -> None:
-        return None
-
-    def end_pass(self, iterator: Any, frame: FrameType | None, node: int, began: int) -> None:
-        return None
-
-    def fetcher_made(self, fetcher: Any) -> Any:
-        return fetcher
-
-    def begin_backward(self, outputs: Any, frame: FrameType) -> int:
-        return -1
-
-    def end_backward(self, frame: FrameType, node: int) -> None:
-        return None
-
-    def begin_update(self, optimizer: Any, frame: FrameType) -> None:
-        return None
-
-    def end_update(self, optimizer: Any, frame: FrameType) -> None:
-        return None
-
-    def step(self, frame: FrameType) -> None:
-        return None
-
-    def capture(self, change: int) -> None:
-        return None
-
-    def parameter_made(self, parameter: Any) -> None:
-        return None
-
-    def tell(self, event: str, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        return None
 
 
 def _guarded(nothing: Any = None) -> Callable[[Method], Method]:
@@ -109,6 +61,8 @@ class Recording(Session):
         self._loader_count = 0
         self.has_workers = False
         self.passes = 0
+        self._graphs: dict[int, int] = {}
+        self._capturing = 0
         self._iterators: dict[int, int] = {}
         self._anomaly_cost: list[int] = []
         self._compiled_until_us = time_ns() // 1000
@@ -223,6 +177,10 @@ class Recording(Session):
         whole_step = not self._hooks.brief.on
         self._in_full()
         self._updating, self._fetches_in_a_row = None, 0
+        if self.recorder.device is not None and self.recorder.device.capturing:
+            self._graphs[self._capturing] = tracked.number
+            self._hooks.watch_replays()
+            return
         tracked.steps += 1
         node = self.mark(fmt.UPDATE_END, tracked.number, frame, node)
         if whole_step and perf_counter_ns() >= self._inspector.check_at:
@@ -243,10 +201,22 @@ class Recording(Session):
         if self.mark(fmt.STEP, 0, frame) >= 0 and self.recorder.torch is not None:
             self._count_step(BY_HAND, frame)
 
-    def capture(self, change: int) -> None:
+    @_guarded()
+    def capture(self, graph: Any, change: int) -> None:
         device = self.recorder.device
-        if device is not None:
-            device.capturing = max(device.capturing + change, 0)
+        if device is None:
+            return
+        device.capturing = max(device.capturing + change, 0)
+        if change > 0:
+            self._changed()
+            self._graphs.pop(id(graph), None)
+            self._capturing = id(graph)
+
+    @_guarded()
+    def graph_replayed(self, frame: FrameType, graph: Any) -> None:
+        """Replaying a graph that holds an optimizer's update is a step."""
+        if id(graph) in self._graphs and self.mark(fmt.UPDATE_END, self._graphs[id(graph)], frame) >= 0:
+            self._count_step(BY_UPDATE, frame)
 
     @_guarded()
     def parameter_made(self, parameter: Any) -> None:
@@ -320,12 +290,18 @@ class Recording(Session):
             self.recorder.forgive()
         if self.steps >= self._inspector.survey_at_step:
             self._inspect(self._inspector.step_survey, frame, self.steps, optimizer)
-        for action in self.on_step[:]:
-            # Fetches and backward passes are counted as they begin, and an optimizer may yet turn up.
-            if signal >= BY_UPDATE:
-                action(self.steps)
-            elif not self._inspector.optimizers:
-                action(self.steps - 1)
+        if self.on_step and not self._better_signal_expected(signal):
+            for action in self.on_step[:]:
+                action(self.steps - (signal < BY_UPDATE))  # fetches and backward passes are counted as they begin
+
+    def _better_signal_expected(self, signal: int) -> bool:
+        """A pass that finds the data's mean, or the first of many accumulated batches, is not yet a step."""
+        calls = self.recorder.stacks.calls_in_source
+        if signal < BY_HAND and "stepwatch.step(" in calls:
+            return True
+        if signal == BY_FETCH:
+            return bool(calls)
+        return signal == BY_BACKWARD and bool(self._inspector.optimizers) and self.steps < 64 and not compiler_used()
 
     def _pass_begun(self, loader: Any, frame: FrameType) -> int:
         key = id(loader)
@@ -342,6 +318,7 @@ class Recording(Session):
 
     def _check(self, tracked: Any, optimizer: Any, frame: FrameType) -> None:
         self._inspector.after_update(tracked, optimizer, frame)
+        self._hooks.rest()  # torch's own tracing can put the unhooked backward back
         self._note_costs()
 
     def _idle(self, frame: FrameType) -> None:

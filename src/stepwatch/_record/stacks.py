@@ -16,6 +16,7 @@ MAX_DEPTH = 200
 MAX_SOURCE_BYTES = 1_000_000
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 LIBRARY_PARTS = ("/site-packages/", "/dist-packages/", "/torchinductor_", "/torch_extensions/", "/huggingface/modules/")
+TRAINING_CALLS = ("stepwatch.step(", ".backward(", ".fit(")
 COLLECTIVES = ("barrier", "all_reduce", "all_gather", "all_gather_object", "broadcast", "reduce", "gather")
 ACTIVITIES: dict[str, dict[str, str]] = {
     "torch/nn/modules/module.py": {"_wrapped_call_impl": fmt.FORWARD_TAG},
@@ -60,6 +61,7 @@ class Stacks:
     def __init__(self, writer: Writer, script: str | None = None) -> None:
         self.roles = Roles(script)
         self.flags: dict[int, int] = {}
+        self.calls_in_source: set[str] = set()
         self._lines: set[int] = set()
         self._writer = writer
         self._nodes: dict[tuple[int, str, int], int] = {}
@@ -144,7 +146,9 @@ class Stacks:
     def _add_file(self, filename: str) -> None:
         self._files.add(filename)
         self._writer.wanted = True
-        self._writer.note("file", name=filename, source=_source(filename))
+        source = _source(filename)
+        self.calls_in_source.update(call for call in TRAINING_CALLS if call in (source or ""))
+        self._writer.note("file", name=filename, source=source)
 
 
 def _source(filename: str) -> str | None:

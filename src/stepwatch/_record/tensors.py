@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
+import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,7 +37,24 @@ def is_plain(torch: Any, value: object) -> bool:
 
 
 def readable(tensor: Any) -> bool:
-    return tensor.is_cpu and not tensor.is_quantized and tensor.untyped_storage().nbytes() > 0
+    if not tensor.is_cpu or tensor.is_quantized:
+        return False
+    storage = tensor.untyped_storage()
+    return storage.nbytes() > 0 and (storage.resizable() or _in_memory(storage.data_ptr()))
+
+
+def _in_memory(address: int) -> bool:
+    """Borrowed memory may have been unmapped since, as closed shared memory is, or may be a file on a slow disk."""
+    if sys.platform != "linux":
+        return False
+    page, resident = os.sysconf("SC_PAGE_SIZE"), ctypes.c_ubyte()
+    failed = _libc().mincore(ctypes.c_void_p(address - address % page), ctypes.c_size_t(1), ctypes.byref(resident))
+    return not failed and bool(resident.value & 1)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def spread(tensor: Any, count: int) -> Any:
@@ -49,7 +70,8 @@ def fingerprint(tensor: Any) -> list[float] | None:
 
 
 def array_print(array: Any) -> list[float] | None:
-    if array.size < PRINT_LENGTH or array.dtype.kind not in "fiu":
+    owner = array.base if type(array.base) is type(array) else array
+    if array.size < PRINT_LENGTH or array.dtype.kind not in "fiu" or not owner.flags.owndata:
         return None
     return _finite(array.flat[:: array.size // PRINT_LENGTH | 1][:PRINT_LENGTH].tolist())
 

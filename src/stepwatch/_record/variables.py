@@ -91,7 +91,10 @@ class Survey:
         with tensors.undisturbed(self._torch):
             while self._queue and len(self.entries) < MAX_ENTRIES:
                 path, value, owner, depth = self._queue.popleft()
-                entry = self._describe(path, value, depth)
+                try:
+                    entry = self._describe(path, value, depth)
+                except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):
+                    continue  # torch refuses some questions, as for the graph of a view whose base has changed
                 if entry is not None:
                     self.entries[path] = {**entry, "owner": owner} if owner else entry
         self._queue.clear()

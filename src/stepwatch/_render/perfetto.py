@@ -24,4 +24,4 @@ def render(report: Report) -> str:
         events += [
             {"ph": "C", "name": title, "pid": 1, "ts": at * 1e6, "args": {"value": value}} for at, value in pairs
         ]
-    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))
+    return json.dumps({"stepwatch": 1, "traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))

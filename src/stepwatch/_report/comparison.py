@@ -93,7 +93,9 @@ def compare(before: Sequence[Report], after: Sequence[Report], fail_above_pct: f
 
 
 def _steady_times(report: Report) -> np.ndarray:
-    times = report._detail.step_times
+    times, profiled = report._detail.step_times, report._detail.profiled
+    if profiled is not None and not profiled.all():
+        times = times[~profiled]
     return np.maximum(times[min(max(report.step_time.warmup_steps or 0, 1), len(times) - 1) :], 1e-9)
 
 

@@ -32,7 +32,7 @@ SETTINGS = (
 def build(run: Run, earlier: list[model.Finding] | None = None) -> model.Report:
     steady = run.steady
     fetched = run.fetching.any()
-    allocated = run.usage("allocated_bytes", in_loop=False)[1]
+    allocated = run.usage("peak_bytes", in_loop=False)[1]
     report = model.Report(
         source="run",
         name=_name(run),
@@ -113,8 +113,9 @@ def _notices(run: Run) -> list[str]:
         found.append(f"--steps ended the job after {count(run.step_count or 0, 'step')}, without running its clean-up.")
     elif reason != "exit":
         found.append(f"The job ended with {reason}. This is the run up to then.")
-    if run.process.get("step_limit") and reason != "steps" and run.steps.signal in (None, "loop"):
-        found.append("--steps had no effect: it needs an optimizer, backward(), a DataLoader or stepwatch.step().")
+    limit = run.process.get("step_limit")
+    if limit and reason != "steps" and (run.step_count or limit + 1) > limit:
+        found.append("--steps had no effect, since the steps could not be counted as they ran. Call stepwatch.step().")
     if run.settings.get("device", "cpu") != "cpu" and not run.timeline.has_device:
         found.append(
             f"Only the host's clock was read on {run.settings['device']}, so a wait may be charged to the wrong line."
@@ -158,7 +159,7 @@ def _about_operators(run: Run, report: model.Report) -> list[str]:
 
 
 def _detail(run: Run) -> model.Detail:
-    detail = model.Detail(step_times=run.step_times, loaders=run.notes["loader"])
+    detail = model.Detail(step_times=run.step_times, profiled=run.profiled)
     passes = run.timeline.of_kind(fmt.PASS)
     epochs = np.searchsorted(run.steps.ends, passes[run.steps.zone[passes] == LOOP])
     detail.step_marks = [(int(step), "epoch") for step in np.unique(epochs)[:200] if 0 < step < len(run.steps)]

@@ -6,9 +6,11 @@ import ast
 
 import numpy as np
 
+from stepwatch import _format as fmt
 from stepwatch import _model as model
 from stepwatch._analyse.growth import split_path
 from stepwatch._analyse.run import Run
+from stepwatch._analyse.source import Statement
 from stepwatch._analyse.trials import Trial
 from stepwatch._words import duration, listing
 
@@ -69,6 +71,10 @@ def summary(run: Run) -> str | None:
     return text + (" Warm-up cannot explain the difference." if gap > 0 and warmup < gap / 2 else "")
 
 
+def _set_after(loop: Statement, name: str) -> bool:
+    return any(s.line > loop.line and s.scope == loop.scope and name in s.writes for s in loop.source.statements)
+
+
 def epochs(run: Run) -> int | None:
     """Passes over the loader. Without one, rounds of the loop around the steps' loop, if they can be counted."""
     counted = [trial.epochs for trial in run.trials if trial.epochs]
@@ -84,15 +90,18 @@ def epochs(run: Run) -> int | None:
     seen = [
         (s["why"], e.get("value"))
         for s in run.notes["survey"]
+        if run.timeline.seconds(s["t"]) > run.loop_span[0]
         for p, e in s["entries"].items()
         if split_path(p)[1:] == wanted
     ]
     if seen and seen[-1][0] == "end" and len(outer.iter.args) < 3 and all(isinstance(v, int) for _, v in seen):
-        return seen[-1][1] - seen[0][1] + 1
+        values = [value for _, value in seen]
+        if values == sorted(values) and len(values) > 1 and not _set_after(loops[-2], outer.target.id):
+            return values[-1] - values[0] + 1
     lines = run.timeline.known
     if run.timeline.traced[run.steps.begins[0] : run.steps.ends[-1]].all():
         first = run.stacks.where(
             lambda node: run.stacks.nodes[node].line >= 0 and run.stacks.statement(node) is loops[-2]
         )
-        return int((first[run.timeline.site[lines]] & (run.timeline.kind[lines] == 0)).sum()) - 1
+        return int((first[run.timeline.site[lines]] & (run.timeline.kind[lines] == fmt.LINE)).sum()) - 1
     return None

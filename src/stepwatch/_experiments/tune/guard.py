@@ -7,9 +7,11 @@ import errno
 import functools
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from stepwatch._experiments.tune.overlay import Overlay, failure, real
 from stepwatch._record.imports import after_import
@@ -21,6 +23,7 @@ CHANGING_EVENTS: dict[str, tuple[tuple[int, int | None], ...]] = {
     "os.rmdir": ((0, 1),),
     "os.rename": ((0, 2), (1, 3)),
     "os.truncate": ((0, None),),
+    "sqlite3.connect": ((0, None),),
 }
 
 
@@ -97,7 +100,7 @@ class Guard:
             for name in set(vars(accessor)) & set(replacements):
                 setattr(accessor, name, io.open if name == "open" else getattr(os, name))
         after_import("torch", self._divert_torch)
-        after_import("sqlite3", lambda module: self._divert(module, "connect", 0, "database", keep=True))
+        after_import("sqlite3", self._divert_sqlite)
         after_import("safetensors", self._divert_safetensors)
         sys.addaudithook(self._audit)
 
@@ -211,8 +214,10 @@ class Guard:
         original = getattr(owner, name, None)
 
         def moved(path: Any) -> Any:
-            if not isinstance(path, (str, os.PathLike)) or path == ":memory:" or str(path).startswith("file:"):
+            if not isinstance(path, (str, os.PathLike)) or (name == "connect" and _sqlite_file(path) is None):
                 return path
+            if name == "connect" and str(path).startswith("file:"):
+                return f"file:{self._for_writing(_sqlite_file(path), True)}?{str(path).partition('?')[2]}"
             return self._for_reading(path) if keep is None else self._for_writing(path, keep)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -226,9 +231,15 @@ class Guard:
         for owner in (torch, torch.serialization):
             self._divert(owner, "save", 1, "f", keep=False)
             self._divert(owner, "load", 0, "f", keep=None)
-        self._divert(torch.jit.RecursiveScriptModule, "save", 1, "f", keep=False)
-        self._divert(torch.jit, "save", 1, "f", keep=False)
+        for owner in (torch._C.ScriptModule, torch._C.ScriptFunction):
+            for name in ("save", "_save_for_mobile"):
+                self._divert(owner, name, 1, "filename", keep=False)
+        self._divert(torch._C.PyTorchFileWriter, "__init__", 1, "file_name", keep=False)
         self._divert(torch.jit, "load", 0, "f", keep=None)
+
+    def _divert_sqlite(self, sqlite3: Any) -> None:
+        for owner in (sqlite3, sqlite3.dbapi2):
+            self._divert(owner, "connect", 0, "database", keep=True)
 
     def _divert_safetensors(self, safetensors: Any) -> None:
         self._divert(safetensors, "serialize_file", 1, "filename", keep=False)
@@ -243,8 +254,24 @@ class Guard:
             ):
                 continue
             name = os.path.abspath(os.fsdecode(path))
-            if not self.view.is_free(name) and "__pycache__" not in name and _is_file_or_folder(name):
+            if (
+                self.view.is_own(name)
+                or "__pycache__" in name
+                or (event == "sqlite3.connect" and _sqlite_file(path) is None)
+            ):
+                continue
+            target = self.view.locate(_sqlite_file(path) if event == "sqlite3.connect" else path, follow=folder is None)
+            if target and _is_file_or_folder(target) and not self.view.is_own(_sqlite_file(path) or ""):
                 raise PermissionError(errno.EPERM, "stepwatch tune does not let a trial run change your files", name)
+
+
+def _sqlite_file(database: Any) -> str | None:
+    """The file that a connection can change, if there is one."""
+    name = os.fsdecode(database)
+    if name.startswith("file:"):
+        name, _, options = re.sub(r"^file:(//[^/]*)?", "", name).partition("?")
+        name = "" if re.search(r"mode=(memory|ro)\b", options) else unquote(name)
+    return None if name in ("", ":memory:") else name
 
 
 def _is_file_or_folder(name: str) -> bool:

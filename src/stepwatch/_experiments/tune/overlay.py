@@ -62,7 +62,7 @@ class Overlay:
         name = os.path.join(base, name)
         if name.startswith(self._upper + os.sep):
             name = self._virtual(name)
-        if self.is_free(os.path.normpath(name)):
+        if self.is_free(os.path.normpath(name)) and not name.startswith(self.scratch):
             return None
         drive, rest = os.path.splitdrive(name)
         current, parts = (
@@ -71,11 +71,15 @@ class Overlay:
         )
         for index, part in enumerate(parts):
             current = os.path.dirname(current) if part == ".." else os.path.join(current, part)
-            status = _status(self.shown(current)) if follow or index < len(parts) - 1 else None
+            shown = current if self.is_free(current) else self.shown(current)
+            status = _status(shown) if follow or index < len(parts) - 1 else None
             if status is not None and stat.S_ISLNK(status.st_mode):
-                target = os.path.join(os.path.dirname(current), real.readlink(self.shown(current)), *parts[index + 1 :])
+                target = os.path.join(os.path.dirname(current), real.readlink(shown), *parts[index + 1 :])
                 return self.locate(target, follow, None, depth + 1)
-        return current
+        return None if self.is_free(current) else current
+
+    def is_own(self, name: str) -> bool:
+        return (name + os.sep).startswith((self._upper + os.sep, self._gone))
 
     def is_free(self, name: str) -> bool:
         """Devices, shared memory and the scratch space itself. Files that users keep in /dev/shm are not free."""

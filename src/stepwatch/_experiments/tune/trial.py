@@ -49,9 +49,7 @@ class Measured:
 
     @property
     def peak_bytes(self) -> float:
-        return float(
-            self.run.usage("allocated_bytes" if self.run.on_device else "resident_bytes", False)[1].max(initial=0)
-        )
+        return float(self.run.usage("peak_bytes" if self.run.on_device else "resident_bytes", False)[1].max(initial=0))
 
 
 class Failed(Exception):
