@@ -8,6 +8,7 @@ demo: $(VENV)/.demo
 	$(BIN)/stepwatch demo
 
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2
 
 lint: $(VENV)/.test

@@ -101,6 +101,12 @@ for trial in range(3):
         "return torch.optim.SGD",
         "1 of the 2",
     ),
+    "one optimizer for weights that are drawn afresh": (
+        "model = build()\noptimizer = torch.optim.Adam(model.parameters())\nfor seed in range(3):\n"
+        "    for layer in model[::2]: layer.reset_parameters()\n    epoch(model, optimizer)",
+        "Adam",
+        "keeps its state",
+    ),
     "eval mode": (
         "model = build()\noptimizer = sgd(model)\nfor _ in range(3):\n    epoch(model, optimizer)\n    model.eval()",
         "model.eval()",
@@ -169,6 +175,16 @@ for _ in range(150):
     makers.step()
     for mean, weight in zip(teacher.parameters(), judge.parameters()):
         mean.lerp_(weight.detach(), 0.01)
+""",
+    "batches changed in place, and data made anew": """
+model, data = build(), TensorDataset(x)
+optimizer = sgd(model)
+for _ in range(6):
+    data.tensors = (torch.randn(256, 32),)
+    for (part,) in DataLoader(data, batch_size=64):
+        part += 1
+        model(part).sum().backward()
+        optimizer.step()
 """,
     "a frozen backbone": """
 backbone = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32)).eval().requires_grad_(False)

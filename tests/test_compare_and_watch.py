@@ -3,6 +3,8 @@ import pytest
 from harness import STEPWATCH
 from made_up import Machine
 
+import stepwatch
+
 
 def record(folder, fetches, comment=""):
     for number, fetch in enumerate(fetches):
@@ -38,8 +40,6 @@ def test_a_gap_within_the_spread_of_runs_is_inconclusive(space, old, new):
 
 
 def test_metrics_are_flat_and_leave_out_the_unmeasured(tmp_path):
-    import stepwatch
-
     record(tmp_path, [3])
     metrics = stepwatch.load(tmp_path / "0").metrics()
     assert metrics["phases/input_s"] == pytest.approx(0.3) and "device/busy_s" not in metrics

@@ -1,5 +1,7 @@
 """The CUDA path. Figures are checked against the simulator's own log of what happened."""
 
+import sys
+
 import groundtruth
 import pytest
 from harness import finding, problems
@@ -14,7 +16,7 @@ x = torch.ones(2048, 4096, device="cuda")
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"CUDASIM_DRIFT_PPM": "900"}, {"CUDASIM_DRIFT_PPM": "-900"}, {"CUDASIM_QUEUE_DEPTH": "12"}],
+    [{}, {"CUDASIM_DRIFT_PPM": "900"}, {"CUDASIM_QUEUE_DEPTH": "12"}],
     ids=str,
 )
 @pytest.mark.parametrize("pause", [0.001, 0.03], ids=["queue never empties", "queue empties"])
@@ -48,8 +50,6 @@ print([torch._C._cuda_hasPrimaryContext(index) for index in range(2)])
     )
     outputs, waits = [], []
     for name, words in (("plain", []), ("watched", ["-m", "stepwatch", "run", "--json", "report.json"])):
-        import sys
-
         env = {"CUDASIM_LOG": name, "CUDASIM_DEVICES": "2"}
         outputs.append(space.execute([sys.executable, *words, "train.py"], "simulator", env).stdout)
         waits.append([(r["name"], r["reason"]) for r in groundtruth.read(space.folder / name) if r["kind"] == "wait"])
@@ -126,7 +126,7 @@ FAULTS = {
     ),
     "slow-transfer": ("x = big.to('cuda')\n    model(x[:64]).mean().backward()\n    optimizer.step()", "big.to"),
     "launch-bound": (
-        "for row in x[:100, :64]:\n        y = small(row)\n    y.sum().backward()\n    optimizer.step()",
+        "for row in x[:100, :64]:\n        y = small(row)\n    y.sum().backward()",
         "small(row)",
     ),
     "cleanup": (

@@ -3,6 +3,8 @@
 import pytest
 from harness import finding, problems
 
+from stepwatch._read.recording import read_recording
+
 SETUP = """
 import gc, json
 def build():
@@ -122,8 +124,6 @@ def test_the_slow_line_inside_a_worker_is_named(space):
 def test_subnormal_weights(space, flush):
     source = f"model[0].weight.data.fill_(1e-41)\noptimizer.param_groups[0]['lr'] = 0.0\ntorch.set_flush_denormal({flush})\nfor i in range(30):\n    step()"
     report = space.report(SETUP + source, "--out", "run")
-    from stepwatch._read.recording import read_recording
-
     factor = read_recording(next((space.folder / "run").iterdir())).last("subnormal_slowdown").get("factor", 1)
     if not flush and factor < 1.5:
         pytest.skip("this CPU is as fast with subnormal numbers")

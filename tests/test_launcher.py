@@ -1,11 +1,13 @@
 import os
+import random
 import signal
 import subprocess
 import sys
 import time
+from zipfile import ZipFile
 
 import pytest
-from harness import STEPWATCH, every_python
+from harness import ROOT, STEPWATCH, every_python
 
 SURROUNDINGS = """\
 import os, pickle, random, sys, threading
@@ -168,10 +170,6 @@ def test_bad_usage_gets_one_line_and_exit_code_2(space, words, cause):
 
 
 def test_the_wheel_holds_the_demo_and_the_start_hook_but_no_tests(tmp_path):
-    from zipfile import ZipFile
-
-    from harness import ROOT
-
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     wheel = ZipFile(next(tmp_path.glob("*.whl")))
     assert "stepwatch.pth" in wheel.namelist() and not any("sim" in name for name in wheel.namelist())
@@ -215,3 +213,43 @@ def test_a_report_is_never_written_over_a_trace(space):
         (space.folder / name).write_text('{"traceEvents": []}')
     done = space.stepwatch("report", "--json", "0.json", "1.json")
     assert "will not write" in done.stderr and "traceEvents" in (space.folder / "0.json").read_text()
+
+
+def test_a_kill_at_any_moment_leaves_a_report_or_a_refusal(space):
+    space.write(
+        "import stepwatch\nprint(flush=True)\nwhile True:\n    sum(range(2000))\n    stepwatch.step()", prelude=""
+    )
+    draw, steps = random.Random(0), []
+    for number, moment in enumerate([0, *(draw.uniform(0, 1.5) for _ in range(3)), 2.2]):
+        job = space.start("run", "--out", f"run{number}", "train.py", start_new_session=True)
+        job.stdout.readline()
+        time.sleep(moment)
+        os.killpg(job.pid, signal.SIGKILL)
+        job.communicate()
+        done = space.stepwatch("report", "--json", "report.json", f"run{number}")
+        assert done.returncode == 0 or (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+        steps.append(done.returncode == 0 and space.read()["steps"])
+    assert steps[-1] > 100
+
+
+def test_run_needs_nothing_that_only_linux_has(space):
+    space.write(
+        """
+        import os, signal, sys, psutil, numpy, subprocess, ctypes, random, threading, rich.console
+        for name in ("fork", "register_at_fork", "uname", "sched_getaffinity", "sysconf", "sysconf_names", "killpg", "setpgid"):
+            delattr(os, name)
+        for name in ("SIGKILL", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGSTOP"):
+            delattr(signal, name)
+        sys.platform = "other"
+        import time, stepwatch
+        from stepwatch._cli.main import main
+        with stepwatch.record(show=False) as run:
+            time.sleep(0.1)
+        stepwatch.bench, stepwatch.sweep, stepwatch.timer
+        sys.exit(main(["run", "job.py"]) + (run.report.wall_s < 0.1))
+        """,
+        prelude="",
+    )
+    space.write("print('ran')", "job.py", "")
+    done = space.execute([sys.executable, "train.py"])
+    assert (done.returncode, done.stdout) == (0, "ran\n") and "Recorded in" in done.stderr, done.stderr

@@ -5,6 +5,7 @@ from made_up import Machine
 
 from stepwatch import _format as fmt
 from stepwatch._errors import InputError
+from stepwatch._read.recording import read_recording
 from stepwatch._render.terminal import as_text
 from stepwatch._report.load import load
 
@@ -49,8 +50,6 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
 def test_the_environment_is_not_recorded(space):
     space.write("import os\ntoken = os.environ['SECRET']\nimport torch", prelude="")
     space.stepwatch("run", "--out", "run", "train.py", env={"SECRET": "hunter2"})
-    from stepwatch._read.recording import read_recording
-
     notes = str(read_recording(next((space.folder / "run").iterdir())).notes)
     assert "os.environ" in notes and "hunter2" not in notes
 

@@ -43,7 +43,7 @@ def test_a_timer_gives_true_time_without_waiting(space):
                 with stepwatch.timer("kernel") as t:
                     torch.cuda._sleep(10_000_000)
             queued = not torch.cuda.current_stream().query()
-        print(json.dumps([queued, t.true_s, t.host_s, start.true_s - start.host_s, vars(run.report.timers[-1])]))
+        print(json.dumps([queued, t.true_s, t.host_s, start.true_s - start.host_s, *map(vars, run.report.timers)]))
     """
     queued, true_s, host_s, lag_s, recorded = printed(space, source, "simulator")
     assert queued and true_s == approx(0.01, rel=0.01) and host_s < true_s and lag_s == approx(0.2, rel=0.15)

@@ -73,20 +73,30 @@ class _Attribution:
         return Costs(self.totals[:, HOST], self.totals[:, TRUE], self.totals[:, HITS])
 
     def _marked_rows(self) -> None:
-        """One row for each marked interval. A deep library call gets one for each sample that fell in it."""
+        """One row for each marked interval, or several where a deep library call may have run the user's code."""
         timeline, known = self.timeline, self.timeline.known
         paused = known[timeline.kind[known] == fmt.PAUSE]
         samples = np.flatnonzero(np.isin(self.sample_in, paused))
         sampled, position = np.unique(self.sample_in[samples], return_inverse=True)
         share = self.sample_weight[samples] / np.bincount(position, self.sample_weight[samples])[position]
-        plain = known[~np.isin(known, sampled)]
-        self.row_interval = np.concatenate([plain, self.sample_in[samples]])
-        self.row_node = np.concatenate([timeline.node[plain], timeline.sample_node[samples]])
-        shares = np.concatenate([np.ones(len(plain)), share])
+        parts = [(self.sample_in[samples], timeline.sample_node[samples], share)]
+        # One that no sample fell in is split like those of the same line, and of a like length, that have samples.
+        missed = paused[~np.isin(paused, sampled)]
+        for node in np.unique(timeline.node[missed]):
+            own = missed[timeline.node[missed] == node]
+            within = self.sample_in[samples]
+            alike = samples[(timeline.node[within] == node) & (timeline.host[within] < 3 * timeline.host[own].max())]
+            nodes, counts = np.unique(timeline.sample_node[alike], return_counts=True)
+            if len(alike):
+                parts.append((own.repeat(len(nodes)), np.tile(nodes, len(own)), np.tile(counts / len(alike), len(own))))
+        plain = known[~np.isin(known, np.concatenate([part[0] for part in parts]))]
+        parts.append((plain, timeline.node[plain], np.ones(len(plain))))
+        self.row_interval, self.row_node, shares = (np.concatenate(column) for column in zip(*parts, strict=True))
+        hidden = self.stacks.line_node[self.row_node] != self.stacks.line_node[timeline.node[self.row_interval]]
         self.rows = (
             timeline.host[self.row_interval] * shares,
             timeline.true[self.row_interval] * shares,
-            (timeline.kind[self.row_interval] == fmt.LINE).astype(float),
+            np.where(hidden, shares, timeline.kind[self.row_interval] == fmt.LINE),
         )
 
     def _sum(self, rows: np.ndarray | slice) -> np.ndarray:

@@ -109,7 +109,9 @@ class Run:
     @cached_property
     def steady_intervals(self) -> np.ndarray:
         """The marked intervals of the loop, past its warm-up."""
-        known, skip = self.timeline.known, self.steady_in(self.trials[0]).warmup if self.trials else 0
+        # Steps 3 and 12 are always marked, so the warm-up that is left out ends before them at the latest.
+        known, warmup = self.timeline.known, self.steady_in(self.trials[0]).warmup if self.trials else 0
+        skip = min(warmup, 11 if len(self.steps) > 14 and self.steps.signal != "loop" else 2)
         begin = self.steps.ends[min(max(skip - 1, 0), len(self.steps) - 1)] if len(self.steps) > 1 else 0
         return known[(known >= begin) & np.isin(self.steps.zone[known], (LOOP, EVALUATION))]
 

@@ -52,6 +52,18 @@ def find_trials(recording: Recording, timeline: Timeline, steps: Steps) -> list[
     return trials + _empty_trials(recording, timeline, steps, trials)
 
 
+def alike(one: list[float], other: list[float]) -> bool:
+    """Whether two samples of a tensor point the same way. Training turns them little, unlike a new draw."""
+    return bool(np.dot(one, other) > 0.8 * np.linalg.norm(one) * np.linalg.norm(other))
+
+
+def drawn_afresh(before: Note, after: Note) -> bool:
+    pairs = [(values, before["prints"].get(serial)) for serial, values in after["prints"].items() if any(values or [])]
+    return bool(pairs) and all(
+        old and any(old) and np.dot(new, old) < 0.5 * np.linalg.norm(new) * np.linalg.norm(old) for new, old in pairs
+    )
+
+
 def _count_data(recording: Recording, timeline: Timeline, steps: Steps, trial: Trial) -> None:
     window = slice(trial.begin, trial.end)
     kind, owner, training = timeline.kind[window], timeline.owner[window], steps.zone[window] == LOOP
@@ -127,10 +139,14 @@ class _Starts:
         return found
 
     def reloads(self) -> list[int]:
-        """One optimizer goes on, while its model is put back to how it began, or is meant to be."""
+        """One optimizer goes on, while its model is drawn afresh, put back to how it began, or is meant to be."""
         first: dict[int, Note] = {}
+        latest: dict[int, Note] = {}
         found = []
         for note in self.notes["weights"]:
+            before, latest[note["optimizer"]] = latest.get(note["optimizer"]), note
+            if note.get("start") and before and drawn_afresh(before, note):
+                found.append(self._step_at(self.timeline.mark_before(note["t"]) + 1))
             if not note.get("start") or first.setdefault(note["optimizer"], note) is note:
                 continue
             loads = [load for load in self.notes["load"] if first[note["optimizer"]]["t"] < load["t"] < note["t"]]

@@ -14,10 +14,13 @@ from typing import Any, TypeVar
 
 from stepwatch._record import boot
 from stepwatch._record.device import keep_forever, started_backend
+from stepwatch._record.session import Recording
 from stepwatch._words import count, duration
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 READ_AFTER = 32
+WRITE_AFTER_S = 2
+MAX_RECORDED = 200
 
 
 class Totals:
@@ -56,7 +59,7 @@ class Totals:
 
 @dataclass
 class _Call:
-    totals: tuple[Totals, Totals]
+    totals: tuple[Totals, ...]
     began: float
     host_s: float
     start: Any
@@ -66,7 +69,6 @@ class _Call:
 _by_name: dict[str, Totals] = {}
 _pending: deque[_Call] = deque()
 _lock = threading.RLock()
-_noted: list[object] = [None, 0.0]  # the recording that was last written to, and when
 
 
 class timer(Totals):
@@ -98,7 +100,7 @@ class timer(Totals):
         began, start = stack.pop()
         if stack:
             return  # a recursive call, which the outer one includes
-        call = _Call((self, self.total), began, ended - began, start, _event())
+        call = _Call((self, self.total, *_Recorded.totals_for(self.name, ended)), began, ended - began, start, _event())
         with _lock:
             for totals in call.totals:
                 totals.calls += 1
@@ -106,7 +108,6 @@ class timer(Totals):
             _pending.append(call)
             if call.stop is None or len(_pending) % READ_AFTER == 0:
                 _read(wait=False)
-        _note_now_and_then(ended)
 
     def __call__(self, function: Function) -> Function:
         if not self._named:
@@ -173,31 +174,39 @@ def _true_s(call: _Call) -> float:
     return max(time.perf_counter() - call.stop.elapsed_time(now) * 1e-3 - call.began, call.host_s)
 
 
-def _note_now_and_then(now: float) -> None:
-    recording = boot.active()
-    if recording is None:
-        return
-    note = recording.recorder.writer.note
+class _Recorded:
+    """The totals of the calls made during one recording."""
 
-    def write(wait: bool = True) -> None:
+    current: _Recorded | None = None
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self._totals: dict[str, Totals] = {}
+        self._written = time.perf_counter()
+        recording.recorder.on_finish.append(self._write)
+
+    @classmethod
+    def totals_for(cls, name: str, now: float) -> tuple[Totals, ...]:
+        recording = boot.active()
+        if recording is None:
+            return ()
+        if cls.current is None or cls.current.recording is not recording:
+            cls.current = cls(recording)
+        own = cls.current
+        if now - own._written > WRITE_AFTER_S:
+            own._written = now
+            own._write(wait=False)
+        if name not in own._totals and len(own._totals) < MAX_RECORDED:
+            own._totals[name] = Totals(name)
+        return (own._totals[name],) if name in own._totals else ()
+
+    def _write(self, wait: bool = True) -> None:
         _read(wait)
-        for name, totals in list(_by_name.items())[:200]:
-            if totals._done:
-                note(
-                    "timer",
-                    name=name,
-                    calls=totals.calls,
-                    host_s=totals.host_s,
-                    true_s=totals._true_s,
-                    first_s=totals._first_s,
+        for name, t in list(self._totals.items()):
+            if t._done:
+                self.recording.recorder.writer.note(
+                    "timer", name=name, calls=t.calls, host_s=t.host_s, true_s=t._true_s, first_s=t._first_s
                 )
-
-    if _noted[0] is not recording:
-        recording.recorder.on_finish.append(write)
-        _noted[:] = recording, now
-    elif now - _noted[1] > 2:  # type: ignore[operator]
-        _noted[1] = now
-        write(wait=False)
 
 
 def _forget_in_child() -> None:

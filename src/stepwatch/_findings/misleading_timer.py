@@ -59,7 +59,8 @@ def _judge(run: Run, timer: Timer) -> Finding | None:
         title = f"Your timer shows {duration(shown[later].mean())}, and the code costs {duration(true[later].mean())}"
         return Finding(KIND, PROBLEM, title, evidence, SYNC_FIX, place, cause, float(error.sum()))
     holds_steps = np.diff(np.searchsorted(run.steps.ends, [timer.begins[0], timer.ends[0]]))[0] > 1
-    if first_use < max(WRONG * shown.sum(), 5e-3) or holds_steps:
+    stands_out = len(shown) == 1 or shown[0] > 2.5 * np.median(shown[1:])
+    if first_use < max(WRONG * shown.sum(), 15e-3) or holds_steps or not stands_out:
         return None
     # A timer that runs once may be there to time the set-up.
     level = PROBLEM if len(shown) > 1 or _repeated_elsewhere(run, timer) else NOTE

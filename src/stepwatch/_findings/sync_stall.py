@@ -93,7 +93,10 @@ def _fix(run: Run, wait: Wait, statement: Statement | None) -> str:
         source = "" if pinned else f", from pinned memory ({common.loader_setting(run, 'pin_memory', True)})"
         return f"Upload with `non_blocking=True`{source}. Create constants on the GPU once, outside the loop."
     if (run.roles.role[wait.nodes] == roles.OPTIMIZER).all():
-        return "With a GradScaler, build the optimizer with `fused=True`, so that its step need not read the GPU."
+        return (
+            "With a GradScaler, build the optimizer with `fused=True`. After loading a checkpoint, use "
+            '`map_location="cpu"`, so that the optimizer\'s step counters stay off the GPU.'
+        )
     if methods & {"item", "tolist", "cpu", "numpy"}:
         return "Keep the value on the GPU (`total += loss.detach()`), and read it only every hundred steps or so."
     return (

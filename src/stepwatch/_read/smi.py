@@ -122,6 +122,8 @@ def _csv(path: Path, lines: list[str], log: GpuLog) -> None:
         rows = [(number, row) for number, row in rows[start + 1 :] if row != rows[start][1]]
     if "utilization.gpu" not in columns:
         return
+    if not rows:
+        raise InputError(f"cannot read {path}: it has a header, but no readings.")
     skipped, fractions = [], False
     for number, row in rows:
         cells = {name: row[index] for name, index in columns.items() if index < len(row)}

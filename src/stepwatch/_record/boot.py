@@ -157,6 +157,7 @@ def _saving_first(leave: Any) -> Any:
 def _in_forked_child() -> None:
     if isinstance(_session, Recording):
         _session.recorder.abandon()
+        _session.recorder.sampler.release_collector()
     _switch(Dormant() if _options is not None and _started_from_environment else Session())
 
 

@@ -250,6 +250,8 @@ class Hooks:
                 self.session.parameter_made(parameter)
 
         self._undo.append(torch.nn.modules.module.register_module_parameter_registration_hook(registered).remove)
+        # Every usual way to draw a layer's weights afresh goes through this.
+        self._after(torch.nn.init, "_calculate_fan_in_and_fan_out", "weights_drawn")
         self._after(torch.nn.Module, "eval", "eval_called")
         self._after(torch.nn.Module, "load_state_dict", "state_loaded")
         self._after(torch.autograd.set_detect_anomaly, "__init__", "anomaly_set")

@@ -73,6 +73,10 @@ class Inspector:
         self._serials.pop(id(parameter), None)  # the address may have been an older parameter's
         self.check_at = 0
 
+    def weights_drawn(self, frame: FrameType, *_: Any, **__: Any) -> None:
+        self.check_at = 0
+        self._loads += 1
+
     def track(self, optimizer: Any) -> Tracked:
         key = id(optimizer)
         if key not in self.optimizers:

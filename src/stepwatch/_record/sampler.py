@@ -61,6 +61,7 @@ class Sampler:
         self.cost_ns = 0
         self.usual_step_ns = 0
         self._usage_at = 0
+        self._pausing = False
         self._recorder = recorder
         self._usage = Usage(_thread.get_native_id())
         self._started = time.perf_counter_ns() + SETUP_NS
@@ -91,6 +92,12 @@ class Sampler:
             own_ns=self.cost_ns,
             **fields,
         )
+
+    def release_collector(self) -> None:
+        """Also called in a forked child, which has no sampler to do it."""
+        if self._pausing:
+            gc.enable()
+            self._pausing = False
 
     def loop_began(self, now: int) -> None:
         self._started, self._usage_at = now, 0
@@ -126,8 +133,8 @@ class Sampler:
         recorder = self._recorder
         # Before Python 3.12, a collection can start inside `f_back` and let the other thread free the frame
         # that is being read. That corrupts memory, so the collector waits for these few microseconds.
-        pause = sys.version_info < (3, 12) and gc.isenabled()
-        if pause:
+        self._pausing = sys.version_info < (3, 12) and gc.isenabled()
+        if self._pausing:
             gc.disable()
         try:
             frame = sys._current_frames().get(recorder.thread)
@@ -136,7 +143,6 @@ class Sampler:
             node, function = recorder.stacks.node(frame), recorder.stacks.library_function(frame)
             del frame
         finally:
-            if pause:
-                gc.enable()
+            self.release_collector()
         recorder.writer.samples += (now, node, function)
         recorder.sampled(now, node)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -75,10 +77,17 @@ def _each(work: Callable[[Path], Result], paths: Sequence[Path], advance: Advanc
     if cores == 1 or (len(paths) < 32 and sum(path.stat().st_size for path in paths) < PARALLEL_BYTES):
         yield from map(work, paths)
         return
-    # Threads, since processes would import the caller's script again. Unpacking and numpy run beside each other.
-    from concurrent.futures import ThreadPoolExecutor
+    import multiprocessing
+    from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
-    with ThreadPoolExecutor(min(cores, MAX_PROCESSES)) as pool:
+    # Inside a training script, forking is unsafe and spawning would run the script again.
+    forks = sys.platform == "linux" and "torch" not in sys.modules and threading.active_count() == 1
+    workers = min(cores, MAX_PROCESSES)
+    with (
+        ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+        if forks
+        else ThreadPoolExecutor(workers) as pool
+    ):
         for done, result in enumerate(pool.map(work, paths), 1):
             advance(done / len(paths))
             yield result

@@ -133,7 +133,7 @@ def changed_in_place(run: Run) -> Finding | None:
         values = np.array([p for p in prints if len(p) == len(prints[0])])
         # Buffers start empty or change a little at a time. Samples start full, and all change in every pass.
         changes = (np.mean(values[1:] != values[:-1], axis=1) > 0.5).sum()
-        if changes < 2 or np.mean(values[0] != 0) < 0.5:
+        if changes < 2 or np.mean(values[0] != 0) < 0.5 or _assigned_anew(run, path):
             continue
         statement = _in_place_line(run, path, path in held)
         if statement is None and path not in held:
@@ -150,6 +150,25 @@ def changed_in_place(run: Run) -> Finding | None:
     return None
 
 
+def _assigned_anew(run: Run, path: str) -> bool:
+    """New data that is put there on purpose. A new tensor can even get the address of the one that it replaces."""
+    name = split_path(path)[2].partition("[")[0].rpartition(".")[2]
+    statements = (s for file in run.stacks.files for s in run.stacks.source(file).statements)
+    return any(
+        (s.loops or s.is_loop or (s.function and "." in written and s.scope not in ("__init__", "__getitem__")))
+        and not isinstance(s.node, ast.AugAssign)
+        for s in statements
+        for written in s.writes
+        if written.rpartition(".")[2] == name
+    )
+
+
+def _changes_a_tensor(statement: Statement) -> bool:
+    node = statement.node
+    into_itself = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript)
+    return into_itself or isinstance(node, ast.AugAssign) or any(method.endswith("_") for method in statement.methods)
+
+
 def _in_place_line(run: Run, path: str, in_dataset: bool) -> Statement | None:
     """A line that changes a tensor in place: inside the fetch, or to this variable where it feeds the model."""
     name = split_path(path)[2]
@@ -161,9 +180,7 @@ def _in_place_line(run: Run, path: str, in_dataset: bool) -> Statement | None:
     for nodes, needs_name in ((run.fetching, False), (~run.roles.compute, True)):
         for line in run.stacks.by_line(run.hits * nodes):
             statement = run.statement(line)
-            if statement is None or not (
-                isinstance(statement.node, ast.AugAssign) or any(m.endswith("_") for m in statement.methods)
-            ):
+            if statement is None or not _changes_a_tensor(statement):
                 continue
             random_fill = statement.methods & {"normal_", "uniform_", "copy_", "fill_", "zero_"}
             if (in_dataset and not needs_name) or (

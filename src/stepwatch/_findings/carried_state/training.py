@@ -6,7 +6,7 @@ import numpy as np
 
 from stepwatch._analyse.growth import split_path
 from stepwatch._analyse.run import Run
-from stepwatch._analyse.trials import Trial
+from stepwatch._analyse.trials import Trial, alike, drawn_afresh
 from stepwatch._findings.carried_state import surveys
 from stepwatch._model import NOTE, PROBLEM, Finding
 from stepwatch._read.recording import Note
@@ -76,14 +76,20 @@ def _shared_optimizer(run: Run) -> Finding | None:
     if len(trials) < 2 or not trials[0].optimizers or trials[0].optimizers != trials[1].optimizers:
         return None
     starts = [next((n for n in surveys.during(run, "weights", trial) if n.get("start")), None) for trial in trials[:2]]
-    if not starts[0] or not starts[1] or starts[0]["prints"] != starts[1]["prints"] or not starts[1].get("has_state"):
+    if not starts[0] or not starts[1] or not (starts[1].get("has_state") or starts[0]["rate"] != starts[1]["rate"]):
         return None
+    if starts[0]["prints"] != starts[1]["prints"] and not drawn_afresh(starts[0], starts[1]):
+        return None
+    if not starts[1].get("has_state") and not any(
+        e.get("schedules") for s in run.notes["survey"] for e in s["entries"].values()
+    ):
+        return None  # the script sets each trial's rate itself
     number = trials[0].optimizers[0]
     return surveys.finding(
         "Later trials inherit the first one's optimizer state",
-        "The weights are put back for each trial, "
+        "The weights are reset for each trial, "
         f"but {surveys.name_of(_optimizer_path(run, number), 'the optimizer')} "
-        f"keeps its momentum. Its learning rate at the start was {surveys.shown([s['rate'] for s in starts if s])}.",
+        f"keeps its state. Its learning rate at the start was {surveys.shown([s['rate'] for s in starts if s])}.",
         "Build a new optimizer, and a new scheduler, for each trial.",
         run.stacks.place(_made(run, number)),
     )
@@ -108,10 +114,10 @@ def weights_not_reset(run: Run) -> Finding | None:
             return None  # these are the weights of a stale optimizer, and no trial uses them
         # Stages of one training keep all their weights on purpose. Folds differ in their data and in nothing else.
         checks = [next(iter(surveys.during(run, "check", t)), {}) for t in (before, trial)]
-        alike = all(checks[0].get(name) == checks[1].get(name) for name in ("rate", "parameters"))
+        unchanged = all(checks[0].get(name) == checks[1].get(name) for name in ("rate", "parameters"))
         other_data = (trial.loaders != before.loaders and (trial.epochs or 1) > 1) or _other_rows(run, before, trial)
-        folds = alike and other_data and abs(trial.steps - before.steps) <= 0.1 * before.steps
-        if not reset and not alike:
+        folds = unchanged and other_data and abs(trial.steps - before.steps) <= 0.1 * before.steps
+        if not reset and not unchanged:
             return None
         what = f"{carried} of the {carried + reset} weight tensors looked at" if reset else "Its weights"
         return surveys.finding(
@@ -147,8 +153,7 @@ def _compare_weights(run: Run, before: Trial, trial: Trial) -> tuple[int, int]:
         if not values or not began or not reached:
             reset += bool(values) and serial not in earlier[0]["prints"] and _is_new(run, int(serial), before)
             continue
-        now, then = np.array(values), np.array(reached)
-        similar = now @ then > 0.8 * np.linalg.norm(now) * np.linalg.norm(then)
+        similar = alike(values, reached)
         carried += bool(values != began and similar)
         reset += bool((values == began and began != reached) or not similar)
     return carried, reset
