@@ -167,7 +167,7 @@ for target in {HOOK_FAULTS}:
     with stepwatch.record(show=False):
         setattr(owner, name, lambda *args, **kwargs: 1 / 0)
         train(epochs=2)
-        time.sleep(1 if "_append" in target else 0.2)
+        time.sleep(1.6 if "_append" in target else 0.2)
         setattr(owner, name, original)
     print(target)
 """

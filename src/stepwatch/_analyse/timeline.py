@@ -13,7 +13,7 @@ from stepwatch._read.recording import Recording
 
 NO_LAG_S = 200e-6  # below this, the queue counts as empty
 MAX_MARK_NS = 250_000  # a longer mark was waiting for a full launch queue, or for a core
-BRIEF_STEP_S = 7e-6  # measured cost of the hooks in a step with one brief mark
+BRIEF_STEP_S = 9e-6  # measured cost of the hooks in a step with one brief mark
 
 
 class Timeline:

@@ -25,12 +25,13 @@ from stepwatch._record.stacks import Stacks
 from stepwatch._record.writer import Writer, warn
 
 NEVER = 2**63
-LINE_SHARE = 0.002
+LINE_SHARE = 0.0015
 RESERVE_NS = 10_000_000
 HOOK_ENTRY_NS = 10_000  # measured cost of the way to a full mark and back, with cold caches
 OPENING_NS = 1_000_000  # credit needed before lines are marked again
 OVERDRAFT_NS = -40_000_000  # a step that has begun may finish on this
 EVENT_GAP_NS = 20_000_000  # between device events, while lines are not marked
+BRIEF_EVENT_GAP_NS = 130_000_000  # more, while marks are brief
 QUIET_NS = 100_000_000  # after so long without a hook, the sampler has to restart the line marks
 # An event record blocks when the launch queue is full. That is the device's time, not stepwatch's.
 MAX_MARK_NS = 250_000
@@ -155,7 +156,7 @@ class Recorder:
 
     def wants_hook_at(self) -> int:
         waiting = self.device is not None and self.device.backend is not None
-        return min(self._review_at, self._event_at if waiting else NEVER)
+        return min(self._review_at, self._event_at + BRIEF_EVENT_GAP_NS if waiting else NEVER)
 
     def go_brief(self, step_ns: int) -> bool:
         """Turn the last mark into a brief one, unless every mark is wanted."""

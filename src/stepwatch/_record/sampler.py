@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 PERIOD_S = 0.0233
 LONGEST_PERIOD_S = 0.1013
 SETUP_NS = 10_000_000_000  # the rates start to fall after this, or with the first step
-FLUSH_NS = 900_000_000
+FLUSH_NS = 1_400_000_000
 USAGE_NS = 120_000_000
 
 
@@ -119,10 +119,10 @@ class Sampler:
                 if now >= self._usage_at:
                     self.cost_ns = time.thread_time_ns()
                     self.note_usage()
-                    self._usage_at = now + min(USAGE_NS + age // 4, 16 * USAGE_NS)
+                    self._usage_at = now + min(USAGE_NS + age // 3, 16 * USAGE_NS)
                 if now >= flush_at:
                     writer.flush()
-                    flush_at = now + FLUSH_NS
+                    flush_at = now + min(FLUSH_NS // 3 + age // 2, FLUSH_NS)
         except Exception as error:
             self._recorder.fail(error)
         finally:
