@@ -111,6 +111,8 @@ class Guard:
         return self.view.writable(name, keep) if name else path
 
     def _for_reading(self, path: Any, follow: bool = True, dir_fd: int | None = None) -> Any:
+        if dir_fd is None and isinstance(path, (str, os.PathLike)) and self.view.is_unchanged(os.fsdecode(path)):
+            return path
         name = self.view.locate(path, follow, dir_fd)
         return (
             self.view.shown(name)
@@ -246,6 +248,8 @@ class Guard:
         self._divert(safetensors, "safe_open", 0, "filename", keep=None)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event != "open" and event not in CHANGING_EVENTS:
+            return
         places = ((0, None),) if event == "open" and args[2] & WRITE_FLAGS else CHANGING_EVENTS.get(event, ())
         for position, folder in places:
             path = args[position]

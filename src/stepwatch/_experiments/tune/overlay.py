@@ -46,6 +46,38 @@ class Overlay:
     def __init__(self, scratch: str) -> None:
         self.scratch = os.path.join(os.path.realpath(scratch), "")
         self._upper, self._gone = self.scratch + "files", self.scratch + "gone"
+        self._journal = self.scratch + "journal"  # grows with each change, which empties every process's cache
+        self._version = -1
+        self._unchanged: set[str] = set()
+        self._folders: dict[str, tuple[str, bool] | None] = {}
+        self._note_change()
+
+    def is_unchanged(self, path: str) -> bool:
+        """A quick yes for most reads. Resolving every path in full would slow a script enough to skew its timings."""
+        version = real.stat(self._journal).st_size
+        if version != self._version or len(self._unchanged) + len(self._folders) > 100_000:
+            self._version, self._folders, self._unchanged = version, {}, set()
+        if path in self._unchanged:
+            return True
+        folder, name = os.path.split(path)
+        key = folder if folder.startswith(os.sep) else os.path.join(real.getcwd(), folder)
+        if key not in self._folders:
+            found = self.locate(key)
+            moved = found is None or self.shown(found) != found or self.is_own(key) or self.is_gone(found)
+            self._folders[key] = None if found is None or moved else (found, self.is_touched(found))
+        state = self._folders[key]
+        if state is None or name in ("", ".", ".."):
+            return False
+        found = os.path.join(state[0], name)
+        changed = (self.upper(found), self._marker(found)) if state[1] else ()
+        unchanged = all(_status(each) is None for each in changed)
+        if unchanged and key is folder:
+            self._unchanged.add(path)
+        return unchanged
+
+    def _note_change(self) -> None:
+        with real.builtin_open(self._journal, "ab") as journal:
+            journal.write(b".")
 
     def locate(self, path: Any, follow: bool = True, dir_fd: int | None = None, depth: int = 0) -> str | None:
         """The absolute name without links, or None for what needs no diverting."""
@@ -129,10 +161,13 @@ class Overlay:
             if not stat.S_ISDIR(status.st_mode):
                 return source  # a pipe or a socket holds nothing to lose
             _make_folders(self.upper(name))
+            self._note_change()
             return self.upper(name)
         if not self.is_folder(os.path.dirname(name)):
             raise failure(errno.ENOENT, name)
-        _make_folders(os.path.dirname(self.upper(name)))
+        if _status(self.upper(name)) is None:
+            _make_folders(os.path.dirname(self.upper(name)))
+            self._note_change()
         if status is not None and source == name:
             if stat.S_ISLNK(status.st_mode):
                 real.symlink(real.readlink(name), self.upper(name))
@@ -161,6 +196,7 @@ class Overlay:
             (real.rmdir if _is_folder(self.upper(name)) else real.unlink)(self.upper(name))
         _make_folders(os.path.dirname(self._marker(name)))
         real.close(real.open(self._marker(name), os.O_CREAT | os.O_WRONLY))
+        self._note_change()
 
     def move(self, source: str, target: str) -> None:
         if source == target:
