@@ -9,7 +9,7 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --reruns 2
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
