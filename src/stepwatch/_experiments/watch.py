@@ -58,8 +58,8 @@ class Watcher:
             throttle = None if read["throttle"] is None else listing(_nvml.throttle_names(read["throttle"])) or "none"
             cells = [
                 None if busy is None else f"{busy}%",
-                used and f"{size(used)} of {size(total)}",
-                clock and f"{clock} MHz",
+                None if used is None else f"{size(used)} of {size(total)}",
+                None if clock is None else f"{clock} MHz",
                 throttle,
             ]
             moment.gpus.append([name, *(str(cell or "unavailable") for cell in cells)])
