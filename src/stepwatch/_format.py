@@ -7,6 +7,7 @@ MAGIC = b"STEPWATCH\n"
 VERSION = 1
 SUFFIX = ".stepwatch"
 CUT_FILE = "cut"  # in a run's folder, once --steps has been reached
+ANCHOR = "stepwatch anchor"  # an event in an --ops trace, at a time that the recording holds
 FILE_HEADER = struct.Struct("<10sH")
 CHUNK_HEADER = struct.Struct("<cII")  # table, payload length, CRC-32 of the payload
 

@@ -20,6 +20,7 @@ from stepwatch._analyse.trace.windows import join_windows
 from stepwatch._analyse.trials import Trial, find_trials
 from stepwatch._analyse.waits import Wait, find_waits
 from stepwatch._model import Place
+from stepwatch._nvml import throttle_names
 from stepwatch._read.recording import Note, Recording
 
 SAMPLER_FELT = 0.8  # the share of the sampler's time in which it holds the script up
@@ -194,6 +195,20 @@ class Run:
         if self.steps.signal == "loop" or not len(self.steps):
             return self.steps.loop_node
         return int(np.bincount(self.timeline.site[self.steps.ends]).argmax())
+
+    @cached_property
+    def step_stack(self) -> list[Statement]:
+        """The statements on the way to a step, outermost first."""
+        return [s for node in self.stacks.nodes[self.step_node].lines if (s := self.stacks.statement(node))]
+
+    @cached_property
+    def throttling(self) -> list[str]:
+        """What held the GPU's clock down during the loop."""
+        return throttle_names(int(np.bitwise_or.reduce(self.usage("throttle")[1].astype(int), initial=0)))
+
+    def notes_during(self, kind: str, trial: Trial) -> list[Note]:
+        begin, end = self.timeline.at[[trial.begin, min(trial.end + 1, len(self.timeline.at) - 1)]]
+        return [note for note in self.notes[kind] if begin <= self.timeline.seconds(note["t"]) <= end]
 
     def place(self, line: Line | None) -> Place | None:
         return line and self.stacks.place_of(*line)

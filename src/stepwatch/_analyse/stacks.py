@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath, PureWindowsPath
@@ -89,6 +89,13 @@ class Stacks:
     def place_of_statement(self, statement: Statement) -> Place:
         file = next(file for file, source in self._sources.items() if source is statement.source)
         return self.place_of(file, statement.line)
+
+    def statements(self) -> Iterator[Statement]:
+        """Of all the user's files."""
+        return (statement for file in self.files for statement in self.source(file).statements)
+
+    def first_place(self, test: Callable[[Statement], object]) -> Place | None:
+        return next((self.place_of_statement(statement) for statement in self.statements() if test(statement)), None)
 
     def where(self, test: Callable[[int], object]) -> np.ndarray:
         return np.array([bool(test(node)) for node in range(len(self.nodes))])

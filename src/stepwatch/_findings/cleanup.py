@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from stepwatch import _format as fmt
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.waits import replayed_share
 from stepwatch._findings import common
@@ -59,7 +60,7 @@ def _stall_after(run: Run, cleaning: np.ndarray) -> float:
 
 def _automatic(run: Run, explicit: np.ndarray) -> Iterator[Finding]:
     begin, end = run.loop_span
-    imports = run.stacks.tagged("import") | run.stacks.tagged("compile") | explicit
+    imports = run.stacks.tagged(fmt.IMPORT_TAG) | run.stacks.tagged(fmt.COMPILE_TAG) | explicit
     notes = [
         n for n in run.notes["collection"] if begin < run.timeline.seconds(n["t"]) < end and not imports[n["node"]]
     ]

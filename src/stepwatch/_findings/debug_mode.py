@@ -60,13 +60,6 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
 
 
 def _where_set(run: Run, name: str) -> Place | None:
-    for file in run.stacks.files:
-        source = run.stacks.source(file)
-        for statement in source.statements:
-            if (
-                not statement.body
-                and name in (source.text(statement.line) or "")
-                and (statement.writes or statement.calls)
-            ):
-                return run.stacks.place_of(file, statement.line)
-    return None
+    return run.stacks.first_place(
+        lambda s: not s.body and name in (s.source.text(s.line) or "") and (s.writes or s.calls)
+    )

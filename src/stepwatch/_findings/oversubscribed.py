@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from stepwatch._analyse.run import Run
 from stepwatch._findings import common
-from stepwatch._model import Finding, Place
+from stepwatch._model import Finding
 from stepwatch._words import count, duration
 
 KIND = "oversubscribed"
@@ -40,7 +40,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         if not common.worth_saying(run, waited):
             return
     wanted = max(math.floor(cores / processes), 1)
-    place = _where_set(run)
+    place = run.stacks.first_place(lambda statement: "torch.set_num_threads" in statement.calls)
     yield Finding(
         KIND,
         common.severity(run, saves),
@@ -51,11 +51,3 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         cost_s=saves,
         saves_s=saves,
     )
-
-
-def _where_set(run: Run) -> Place | None:
-    for file in run.stacks.files:
-        for statement in run.stacks.source(file).statements:
-            if "torch.set_num_threads" in statement.calls:
-                return run.stacks.place_of(file, statement.line)
-    return None

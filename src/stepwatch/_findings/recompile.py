@@ -9,7 +9,7 @@ from stepwatch import _format as fmt
 from stepwatch._analyse import roles
 from stepwatch._analyse.run import Run
 from stepwatch._findings import common
-from stepwatch._model import Finding, Place
+from stepwatch._model import Finding
 from stepwatch._read.recording import Note
 from stepwatch._words import count, duration
 
@@ -97,7 +97,7 @@ def _cudnn(run: Run) -> Iterator[Finding]:
         + (f" {count(len(slow), 'step')} took over three times as long as the fast ones." if saves else ""),
         "Set `torch.backends.cudnn.benchmark = False`, or pad the inputs to a few fixed sizes.",
         run.place(run.top_line(forward)),
-        _benchmark_switch(run),
+        run.stacks.first_place(lambda statement: any(name.endswith("cudnn.benchmark") for name in statement.writes)),
         cost,
         saves,
         run.roles.compute,
@@ -112,11 +112,3 @@ def _input_shapes(run: Run) -> set[tuple[int, ...]]:
             if entry.get("device", "cpu") != "cpu" and len(entry["shape"]) >= 3:
                 seen.setdefault(path, set()).add(tuple(entry["shape"]))
     return max(seen.values(), key=len, default=set())
-
-
-def _benchmark_switch(run: Run) -> Place | None:
-    for file in run.stacks.files:
-        for statement in run.stacks.source(file).statements:
-            if any(name.endswith("cudnn.benchmark") for name in statement.writes):
-                return run.stacks.place_of(file, statement.line)
-    return None

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from stepwatch import _format as fmt
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.source import names_in
 from stepwatch._analyse.trace.profile import Profile
@@ -36,7 +37,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         statement = run.stacks.statement(node)
         return bool(statement and statement.copies and not statement.is_loop and "next" not in statement.calls)
 
-    copying = run.stacks.where(only_copies) & ~run.stacks.tagged("fetch") & ~common.explained(run, earlier)
+    copying = run.stacks.where(only_copies) & ~run.stacks.tagged(fmt.FETCH_TAG) & ~common.explained(run, earlier)
     copying &= ~run.roles.compute | _blocks_the_host(run)
     line = run.top_line(copying)
     statement = line and run.statement(line)

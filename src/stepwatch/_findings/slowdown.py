@@ -10,7 +10,6 @@ from stepwatch._analyse.steady import BLOCKS, block_medians, trend
 from stepwatch._analyse.trials import Trial
 from stepwatch._findings import common
 from stepwatch._model import NOTE, Finding
-from stepwatch._nvml import throttle_names
 from stepwatch._words import duration, listing
 
 KIND = "slowdown"
@@ -73,7 +72,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         fix = f"Do not go through all of `{items.name}` in each step: keep a running value, or do it once at the end."
         cause = items.place
     elif not stands_out:
-        reasons = throttle_names(int(np.bitwise_or.reduce(run.usage("throttle")[1].astype(int), initial=0)))
+        reasons = run.throttling
         evidence += " No single line stands out" + (
             f", and the GPU was slowed by {listing(reasons)}." if reasons else "."
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from stepwatch import _format as fmt
 from stepwatch._analyse import roles
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.source import Statement
@@ -39,7 +40,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         return
     # Once one wait is gone, the next line that can wait will.
     waiting = run.stacks.where(lambda node: (s := run.stacks.statement(node)) and s.blocks) & ~run.stacks.tagged(
-        "fetch"
+        fmt.FETCH_TAG
     )
     waiting |= np.any([wait.nodes for wait in run.waits], axis=0)
     nothing, loop_s = np.zeros_like(waiting), float(run.true.sum())

@@ -7,6 +7,7 @@ from _thread import get_ident
 from collections.abc import Callable
 from time import perf_counter_ns
 
+from stepwatch._format import ANCHOR
 from stepwatch._record import profiler
 from stepwatch._record.hooks import Hooks
 from stepwatch._record.recorder import Recorder
@@ -16,7 +17,6 @@ STEADY_STEPS = range(20, 24)
 MAX_LINES = 5000  # in one window
 MAX_WINDOW_NS = 20_000_000_000
 MAX_WINDOWS = 6
-ANCHOR = "stepwatch anchor"
 
 
 class OperatorWindows:

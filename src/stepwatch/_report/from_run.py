@@ -10,7 +10,6 @@ from stepwatch import _model as model
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.steps import LOOP, STARTUP
 from stepwatch._analyse.trace import operators
-from stepwatch._nvml import throttle_names
 from stepwatch._report import lanes, trials, verdict
 from stepwatch._words import count, listing
 
@@ -135,7 +134,7 @@ def _notices(run: Run) -> list[str]:
         found.append("A debugger or coverage tool was tracing, so lines were only sampled.")
     if last("other_thread"):
         found.append("Another thread trained too. Its steps are not in this report.")
-    if reasons := throttle_names(int(np.bitwise_or.reduce(run.usage("throttle")[1].astype(int), initial=0))):
+    if reasons := run.throttling:
         found.append(f"The GPU's clock was held down by {listing(reasons)}.")
     return found
 

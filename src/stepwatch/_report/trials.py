@@ -19,8 +19,7 @@ def table(run: Run) -> list[model.Trial]:
     rows = []
     for trial in run.trials:
         steady = run.steady_in(trial) if trial.steps else None
-        begin, end = run.timeline.at[[trial.begin, min(trial.end + 1, len(run.timeline.at) - 1)]]
-        sizes = [n["leaf_parameters"] for n in run.notes["check"] if begin <= run.timeline.seconds(n["t"]) <= end]
+        sizes = [note["leaf_parameters"] for note in run.notes_during("check", trial)]
         rows.append(
             model.Trial(
                 steps=run.step_count or 0 if run.steps.signal == "loop" else trial.steps,
@@ -80,8 +79,7 @@ def epochs(run: Run) -> int | None:
     counted = [trial.epochs for trial in run.trials if trial.epochs]
     if counted or len(run.trials) != 1:
         return sum(counted) or None
-    statements = [s for node in run.stacks.nodes[run.step_node].lines if (s := run.stacks.statement(node))]
-    loops = [loop for statement in statements for loop in reversed(statement.loops)]
+    loops = [loop for statement in run.step_stack for loop in reversed(statement.loops)]
     if len(loops) < 2 or not isinstance(outer := loops[-2].node, ast.For):
         return None
     if not (isinstance(outer.iter, ast.Call) and "range" in loops[-2].calls and isinstance(outer.target, ast.Name)):

@@ -50,7 +50,7 @@ def _limit(run: Run) -> str:
 
 def _unused_options(run: Run) -> list[str]:
     settings, phases, options = run.settings, run.phases, []
-    statements = [s for file in run.stacks.files for s in run.stacks.source(file).statements]
+    statements = run.stacks.statements()
     mixed = settings.get("frameworks") or any("autocast" in call for s in statements for call in s.calls)
     modern = (run.recording.last("device").get("capability") or 0) >= TENSOR_CORES
     if settings.get("dtype") == "torch.float32" and not mixed:

@@ -11,11 +11,10 @@ from stepwatch._analyse.timeline import Timeline
 from stepwatch._analyse.trace import processes
 from stepwatch._analyse.trace.profile import Profile
 from stepwatch._errors import InputError
+from stepwatch._format import ANCHOR
 from stepwatch._model import Place
 from stepwatch._read.kineto import read_kineto
 from stepwatch._read.recording import Recording
-
-ANCHOR = "stepwatch anchor"
 
 
 def join_windows(recording: Recording, timeline: Timeline, stacks: Stacks) -> Profile | None:

@@ -79,8 +79,7 @@ class Baseline:
 
     def places_calling(self, *functions: str) -> list[Place]:
         stacks = self.run.stacks
-        statements = [(file, s) for file in stacks.files for s in stacks.source(file).statements]
-        return [stacks.place_of(file, s.line) for file, s in statements if s.calls.intersection(functions)]
+        return [stacks.place_of_statement(s) for s in stacks.statements() if s.calls.intersection(functions)]
 
 
 def measure(

@@ -91,7 +91,7 @@ def _refers_to(name: str, test: Statement, path: str) -> bool:
 def _deciding_names(run: Run) -> list[tuple[str, Statement]]:
     """The names on which the end of a loop around the steps depends, each with the statement that tests it."""
     found = []
-    for statement in surveys.step_stack(run):
+    for statement in run.step_stack:
         for loop in statement.loops:
             body = list(loop.inside())
             exits = [

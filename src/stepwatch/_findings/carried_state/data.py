@@ -81,7 +81,7 @@ def _repeating_loop(
     candidates = [(outer, name) for outer in loop.loops[:1]]
     if not candidates:  # the loop is in a function, which is called with the same iterator again and again
         names = {split_path(path)[1:] for path, other in iterators.items() if other["id"] == entry["id"]}
-        callers = [s for s in surveys.step_stack(run) if s.loops and s.function is not loop.function]
+        callers = [s for s in run.step_stack if s.loops and s.function is not loop.function]
         candidates = [
             (s.loops[0], n)
             for s in callers
@@ -153,7 +153,7 @@ def changed_in_place(run: Run) -> Finding | None:
 def _assigned_anew(run: Run, path: str) -> bool:
     """New data that is put there on purpose. A new tensor can even get the address of the one that it replaces."""
     name = split_path(path)[2].partition("[")[0].rpartition(".")[2]
-    statements = (s for file in run.stacks.files for s in run.stacks.source(file).statements)
+    statements = run.stacks.statements()
     return any(
         (s.loops or s.is_loop or (s.function and "." in written and s.scope not in ("__init__", "__getitem__")))
         and not isinstance(s.node, ast.AugAssign)

@@ -25,8 +25,7 @@ def finding(
 def during(run: Run, kind: str, trial: Trial) -> list[Note]:
     if not trial.steps:
         return [note for note in run.notes[kind] if note.get("optimizer") in trial.optimizers]
-    begin, end = run.timeline.at[[trial.begin, min(trial.end + 1, len(run.timeline.at) - 1)]]
-    return [note for note in run.notes[kind] if begin <= run.timeline.seconds(note["t"]) <= end]
+    return run.notes_during(kind, trial)
 
 
 def at_start(run: Run, trial: Trial) -> Note | None:
@@ -55,11 +54,6 @@ def assignments(run: Run, path: str) -> list[Statement]:
 def made_at(run: Run, path: str | None) -> Place | None:
     found = assignments(run, path) if path else []
     return run.stacks.place_of_statement(found[0]) if found else None
-
-
-def step_stack(run: Run) -> list[Statement]:
-    """The statements on the way to a step, outermost first."""
-    return [s for node in run.stacks.nodes[run.step_node].lines if (s := run.stacks.statement(node))]
 
 
 def shown(values: list[Any]) -> str:

@@ -132,7 +132,7 @@ def weights_not_reset(run: Run) -> Finding | None:
 
 def _other_rows(run: Run, before: Trial, trial: Trial) -> bool:
     """Whether a tensor that every step of a trial reads, and none sets, differs between the two."""
-    loops = [statement.loops[0] for statement in surveys.step_stack(run) if statement.loops][-1:]
+    loops = [statement.loops[0] for statement in run.step_stack if statement.loops][-1:]
     body = [statement for loop in loops for statement in (loop, *loop.inside())]
     fixed = {name for s in body for name in s.reads} - {name for s in body for name in s.writes}
     old, new = ((surveys.at_start(run, each) or {"entries": {}})["entries"] for each in (before, trial))
