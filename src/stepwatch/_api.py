@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
 from stepwatch._errors import InputError
+from stepwatch._format import STEP
 from stepwatch._record import boot
-from stepwatch._record.recorder import Options
+from stepwatch._record.brief import BRIEF
+from stepwatch._record.options import Options
 from stepwatch._record.writer import warn
 
 if TYPE_CHECKING:
@@ -25,7 +28,9 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Report:
 
 def step() -> None:
     """Mark the end of a step, where stepwatch cannot find steps by itself. Does nothing unless it is recording."""
-    if recording := boot.active():
+    if (code := BRIEF.codes.get(STEP)) and (now := perf_counter_ns()) < BRIEF.until:
+        BRIEF.append((now, code, 0))
+    elif recording := boot.active():
         recording.step(sys._getframe(1))
 
 

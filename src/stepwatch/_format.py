@@ -6,6 +6,7 @@ MAGIC = b"STEPWATCH\n"
 # 1: the first format.
 VERSION = 1
 SUFFIX = ".stepwatch"
+WORKER_PREFIX = "worker-"  # of the files that a DataLoader's processes write
 CUT_FILE = "cut"  # in a run's folder, once --steps has been reached
 ANCHOR = "stepwatch anchor"  # an event in an --ops trace, at a time that the recording holds
 FILE_HEADER = struct.Struct("<10sH")
@@ -16,6 +17,7 @@ MARKS = b"M"  # host time, code, stepwatch's cost (before the mark << 32 | after
 EVENTS = b"E"  # host time of a mark, time on the device's clock
 SAMPLES = b"S"  # host time, node, library function (0: none)
 COLUMNS = {MARKS: 3, EVENTS: 2, SAMPLES: 3}
+MAX_MARK_NS = 250_000  # a longer mark was waiting for a full launch queue, or for a core: no cost of stepwatch's
 
 # A mark's code is node << NODE_SHIFT | owner << OWNER_SHIFT | BRIEF | TRACED | kind.
 KIND_MASK = 15

@@ -2,58 +2,86 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
+import os
 from collections.abc import Callable
 from typing import Any
 
 # Bits of nvmlClocksEventReasons that mean lost speed. Idleness and chosen clocks do not.
 THROTTLE_REASONS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 
+# A child that was forked in the middle of an NVML call would inherit NVML's own lock, held for ever.
+_in_a_call = _thread.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_in_a_call.acquire, after_in_parent=_in_a_call.release, after_in_child=_in_a_call.release
+    )
+
 
 def throttle_names(mask: int | None) -> list[str]:
     return sorted({name for bit, name in THROTTLE_REASONS.items() if (mask or 0) & bit})
 
 
-def _attempt(read: Callable[[], Any]) -> Any:
-    try:
-        value = read()
-    except Exception:  # NVML's errors, a missing library and a missing function all mean "unavailable"
-        return None
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+def _attempt(*ways: Callable[[Any], Any]) -> Any:
+    """The result of the first way to read something that this driver offers. Each is given the pynvml module."""
+    for read in ways:
+        # NVML's errors, a missing library and a missing function all mean "unavailable".
+        with contextlib.suppress(Exception), _in_a_call:
+            import pynvml
+
+            value = read(pynvml)
+            return value.decode(errors="replace") if isinstance(value, bytes) else value
+    return None
 
 
 class Gpu:
-    def __init__(self, nvml: Any, index: int) -> None:
-        self._nvml, self._handle = nvml, nvml.nvmlDeviceGetHandleByIndex(index)
-        self.index = index
-        self.name: str | None = _attempt(lambda: nvml.nvmlDeviceGetName(self._handle))
-        self.uuid: str | None = _attempt(lambda: nvml.nvmlDeviceGetUUID(self._handle))
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    @property
+    def name(self) -> str | None:
+        return _attempt(lambda nvml: nvml.nvmlDeviceGetName(self._handle))
 
     def read(self) -> dict[str, int | None]:
-        nvml, handle = self._nvml, self._handle
-        memory = _attempt(lambda: nvml.nvmlDeviceGetMemoryInfo(handle))
+        handle = self._handle
+        memory = _attempt(
+            lambda nvml: nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2),
+            lambda nvml: nvml.nvmlDeviceGetMemoryInfo(handle),  # counts what the driver reserves as used
+        )
         return {
-            "utilisation": _attempt(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu),
+            "utilisation": _attempt(lambda nvml: nvml.nvmlDeviceGetUtilizationRates(handle).gpu),
             "used_bytes": memory and memory.used,
             "total_bytes": memory and memory.total,
-            "clock_mhz": _attempt(lambda: nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM)),
-            "throttle": _attempt(lambda: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)),
+            "clock_mhz": _attempt(lambda nvml: nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM)),
+            "throttle": _attempt(
+                lambda nvml: nvml.nvmlDeviceGetCurrentClocksEventReasons(handle),
+                lambda nvml: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle),  # deprecated in CUDA 13
+            ),
         }
 
     def processes(self) -> int | None:
         """How many processes compute on it. Their ids would be the host's, which a container cannot match."""
-        return _attempt(lambda: len(self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)))
+        return _attempt(lambda nvml: len(nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)))
 
 
-def gpus() -> list[Gpu]:
-    def find() -> list[Gpu]:
-        import pynvml
+def gpu_count() -> int:
+    """Also starts NVML. That is quick until a handle is asked for, which starts its GPU."""
+    return _attempt(lambda nvml: nvml.nvmlInit() or nvml.nvmlDeviceGetCount()) or 0
 
-        pynvml.nvmlInit()
-        return [Gpu(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
 
-    return _attempt(find) or []
+def gpus() -> dict[int, Gpu]:
+    """By NVML's index. The count includes GPUs that this user may not open, as on a shared node."""
+    found = {index: _open("nvmlDeviceGetHandleByIndex", index) for index in range(gpu_count())}
+    return {index: gpu for index, gpu in found.items() if gpu}
 
 
 def gpu_with_uuid(uuid: str | None) -> Gpu | None:
     """NVML ignores CUDA_VISIBLE_DEVICES, so torch's index cannot be used."""
-    return next((gpu for gpu in gpus() if uuid and gpu.uuid and gpu.uuid.endswith(uuid)), None)
+    if not uuid or not gpu_count():
+        return None
+    return _open("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}") or _open("nvmlDeviceGetHandleByUUID", f"MIG-{uuid}")
+
+
+def _open(function: str, key: int | str) -> Gpu | None:
+    return _attempt(lambda nvml: Gpu(getattr(nvml, function)(key)))

@@ -12,7 +12,6 @@ from stepwatch._analyse.stacks import Stacks
 from stepwatch._read.recording import Recording
 
 NO_LAG_S = 200e-6  # below this, the queue counts as empty
-MAX_MARK_NS = 250_000  # a longer mark was waiting for a full launch queue, or for a core
 BRIEF_STEP_S = 9e-6  # measured cost of the hooks in a step with one brief mark
 
 
@@ -105,7 +104,7 @@ class Timeline:
         return np.where(latest < 0, 0.0, held)
 
     def _own_time(self, recording: Recording, cost: np.ndarray) -> np.ndarray:
-        own = (np.minimum(cost[:-1] & 0xFFFFFFFF, MAX_MARK_NS) + (cost[1:] >> 32)) * 1e-9
+        own = (np.minimum(cost[:-1] & 0xFFFFFFFF, fmt.MAX_MARK_NS) + (cost[1:] >> 32)) * 1e-9
         own[self.brief[:-1]] += BRIEF_STEP_S
         for aside in recording.notes["aside"]:
             own[min(self.mark_before(aside["start"]), len(own) - 1)] += aside["ns"] * 1e-9

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from stepwatch._record.device import started_backend
+from stepwatch._record.cuda import devices_in_use, started_backend
 
 Action = Callable[[], Any]
 NO_WORK_S = 1.5e-6
@@ -29,9 +29,8 @@ def settle() -> None:
     if device.__name__ != "torch.cuda":
         device.synchronize()
         return
-    for index in range(device.device_count()):  # a bare synchronize() covers only the current device
-        if sys.modules["torch"]._C._cuda_hasPrimaryContext(index):
-            device.synchronize(index)
+    for index in devices_in_use(sys.modules["torch"], "cuda"):  # a bare synchronize() covers only the current device
+        device.synchronize(index)
 
 
 def whole_s(action: Action) -> tuple[float, Any]:

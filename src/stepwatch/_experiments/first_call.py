@@ -30,7 +30,7 @@ def observe(action: clock.Action) -> Seen:
     torch = sys.modules.get("torch")
     if torch is None or profiler.is_running(torch):
         return Seen(clock.whole_s(action)[0])
-    was_started, allocations = torch.cuda._initialized, _device_allocations(torch)
+    was_started, allocations = torch.cuda.is_initialized(), _device_allocations(torch)
     with profiler.host_events(torch) as events:
         seen = Seen(clock.whole_s(action)[0])
     begun = {event.handle(): event for event in events if event.kind() == "push" and event.name().startswith("aten::")}
@@ -43,12 +43,12 @@ def observe(action: clock.Action) -> Seen:
     sizes = (event.cuda_memory_usage() if on_device else event.cpu_memory_usage() for event in changes)
     seen.peak_bytes = max(accumulate(sizes, initial=0))
     seen.device_allocations = _device_allocations(torch) - allocations
-    seen.started_device = torch.cuda._initialized and not was_started
+    seen.started_device = torch.cuda.is_initialized() and not was_started
     return seen
 
 
 def _device_allocations(torch: Any) -> int:
-    return torch.cuda.memory_stats().get("segment.all.allocated", 0) if torch.cuda._initialized else 0
+    return torch.cuda.memory_stats().get("segment.all.allocated", 0) if torch.cuda.is_initialized() else 0
 
 
 def hidden_casts(prepare: Any, later: Seen) -> str | None:

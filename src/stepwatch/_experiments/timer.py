@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -12,8 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from stepwatch._record import boot
-from stepwatch._record.device import keep_forever, started_backend
+from stepwatch._record import boot, cuda
 from stepwatch._record.session import Recording
 from stepwatch._words import count, duration
 
@@ -124,24 +124,17 @@ class timer(Totals):
 
 def _capturing(torch: Any) -> bool:
     recording = boot.active()
-    elsewhere = recording and recording.recorder.device and recording.recorder.device.capturing
-    return bool(elsewhere) or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
+    return bool(recording and recording.recorder.captures) or (torch.cuda.is_initialized() and cuda.capturing(torch))
 
 
 def _event() -> Any:
     torch = sys.modules.get("torch")
-    backend = torch and started_backend(torch)
-    if not torch or not backend:
+    backend = torch and cuda.started_backend(torch)
+    if not backend or not (used := cuda.devices_in_use(torch, backend)) or _capturing(torch):
         return None
     module = getattr(torch, backend)
-    index = module.current_device()
-    if backend == "cuda":
-        # Never on a device that the script has not used: that would create a context there.
-        index = next((i for i in (index, *range(module.device_count())) if torch._C._cuda_hasPrimaryContext(i)), None)
-    if index is None or (index == module.current_device() and _capturing(torch)):
-        return None
     event = module.Event(enable_timing=True)
-    event.record(module.current_stream(index))
+    event.record(module.current_stream(used[0]))
     return event
 
 
@@ -149,9 +142,10 @@ def _read(wait: bool) -> None:
     with _lock:
         while _pending:
             call = _pending[0]
-            if call.stop is not None and not wait and (_capturing(sys.modules["torch"]) or not call.stop.query()):
-                return
-            true_s = _true_s(call)
+            with cuda.queries_allowed() if call.stop else contextlib.nullcontext():
+                if call.stop and not wait and (_capturing(sys.modules["torch"]) or not call.stop.query()):
+                    return
+                true_s = _true_s(call)
             _pending.popleft()
             for totals in call.totals:
                 totals._first_s = totals._first_s if totals._done else true_s
@@ -210,7 +204,7 @@ class _Recorded:
 
 
 def _forget_in_child() -> None:
-    keep_forever(list(_pending))
+    cuda.keep_forever(list(_pending))
     _pending.clear()
 
 

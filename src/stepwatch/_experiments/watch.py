@@ -51,8 +51,8 @@ class Watcher:
 
     def look(self) -> Moment:
         now, moment = time.monotonic() - self._began, Moment()
-        for gpu in self._gpus:
-            read, name = gpu.read(), f"{gpu.index} {gpu.name}"
+        for index, gpu in self._gpus.items():
+            read, name = gpu.read(), f"{index} {gpu.name}"
             used, total, clock, busy = read["used_bytes"], read["total_bytes"], read["clock_mhz"], read["utilisation"]
             self._log.readings.append(Reading(name, now, busy, used and used / 2**20))
             throttle = None if read["throttle"] is None else listing(_nvml.throttle_names(read["throttle"])) or "none"

@@ -60,23 +60,25 @@ def _stall_after(run: Run, cleaning: np.ndarray) -> float:
 
 def _automatic(run: Run, explicit: np.ndarray) -> Iterator[Finding]:
     begin, end = run.loop_span
-    imports = run.stacks.tagged(fmt.IMPORT_TAG) | run.stacks.tagged(fmt.COMPILE_TAG) | explicit
+    imports = run.stacks.tagged(fmt.IMPORT_TAG) | run.stacks.tagged(fmt.COMPILE_TAG)
     notes = [
         n for n in run.notes["collection"] if begin < run.timeline.seconds(n["t"]) < end and not imports[n["node"]]
     ]
     felt = [
         max(n["ns"] * 1e-9 - float(run.timeline.lag[run.timeline.mark_before(n["t"] - n["ns"])]), 0.0) for n in notes
     ]
-    if len(notes) >= 4 and common.worth_saying(run, sum(felt)):
-        nodes = np.bincount([note["node"] for note in notes], felt, len(run.stacks))
+    # The script's own calls are among the pauses, and a pause's line is only sampled.
+    saves = sum(felt) - float(run.host[explicit].sum())
+    if len(notes) >= 4 and saves > sum(felt) / 2 and common.worth_saying(run, saves):
+        nodes = np.bincount([note["node"] for note in notes], felt, len(run.stacks)) * ~explicit
         yield Finding(
             KIND,
-            common.severity(run, sum(felt)),
+            common.severity(run, saves),
             "Python's garbage collector keeps pausing the run",
             f"It made {count(len(notes), 'pause')} of up to {duration(max(felt))}, most often while this line ran.",
             "Call `gc.freeze()` once the data and the model are built, and make fewer Python objects in each step.",
             run.place(run.top_line(nodes > 0, nodes)),
-            cost_s=sum(felt),
-            saves_s=sum(felt),
+            cost_s=saves,
+            saves_s=saves,
             _nodes=nodes > run.true / 2,
         )

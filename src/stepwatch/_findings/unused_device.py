@@ -29,18 +29,18 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     compute = run.roles.compute | (run.roles.role == roles.EVALUATION)
     seconds = float(run.true[compute].sum())
     on_gpu = any(e.get("device", "cpu") != "cpu" for survey in run.notes["survey"] for e in survey["entries"].values())
-    if not idle.get("names") or on_gpu or not common.worth_saying(run, seconds):
+    if not idle.get("count") or on_gpu or not common.worth_saying(run, seconds):
         return
     each = seconds / (run.step_count or 1)
     large = each > WORTH_A_GPU_S and common.severity(run, seconds, 0.2) == PROBLEM
-    gpus = len(idle["names"])
     evidence = f"Its weights are on the CPU, where it takes {duration(each)} for each step. "
-    evidence += f"The machine has {count(gpus, 'GPU')} ({idle['names'][0]})."
-    fix = (
-        f'Move the model and each batch with `.to("cuda")`, and check the test that picks the device: {_numbers(gpus)}.'
-    )
+    evidence += f"The machine has {count(idle['count'], 'GPU')}."
+    fix = 'Move the model and each batch with `.to("cuda")`, and check the test that picks the device: '
+    fix += "the only GPU is cuda:0." if idle["usable"] == 1 else f"the GPUs are cuda:0 to cuda:{idle['usable'] - 1}."
     if not idle["cuda_build"]:
         fix = f'torch {run.settings.get("torch")} is a CPU-only build. Install a CUDA build, then use `.to("cuda")`.'
+    elif not idle["usable"]:
+        fix = "CUDA_VISIBLE_DEVICES names no GPU of this machine, so torch sees none. Unset it, or set it to 0."
     elif common.framework(run):
         fix = (
             'Set `accelerator="gpu"` in the Trainer.'
@@ -53,13 +53,9 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     yield Finding(
         KIND,
         PROBLEM if large else NOTE,
-        "The model runs on the CPU, and a GPU is free",
+        "The model runs on the CPU, though there is a GPU",
         evidence,
         fix,
         place,
         cost_s=seconds,
     )
-
-
-def _numbers(gpus: int) -> str:
-    return "the only GPU is cuda:0" if gpus == 1 else f"the GPUs are cuda:0 to cuda:{gpus - 1}"

@@ -27,6 +27,8 @@ class _Canary:
         self._renew()
 
     def _renew(self) -> None:
+        if os.name != "posix":  # on Windows the console tells every process, and os.kill() ends the job outright
+            return
         with contextlib.suppress(OSError):
             quiet = subprocess.DEVNULL
             self._process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)

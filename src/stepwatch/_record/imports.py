@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from stepwatch._record.hooks import hide_frame
+from stepwatch._record.patches import hide_frame, unseen
 
 
 def after_import(name: str, action: Callable[[Any], None]) -> None:
@@ -31,6 +31,7 @@ class _Watcher:
             return spec
         execute = loader.exec_module
 
+        @unseen
         def exec_module(module: Any) -> None:
             vars(loader).pop("exec_module", None)
             try:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter_ns
 from types import FrameType
 from typing import Any
 
-from stepwatch._record import settings, tensors
+from stepwatch._record import compiler, cuda, settings, tensors
 from stepwatch._record.budget import Budget
 from stepwatch._record.recorder import Recorder
 from stepwatch._record.variables import Survey, attributes, submodules
 
 SHARE = 0.001
+LEAST_SHARE = 4e-5
 RESERVE_NS = 100_000_000
 CHECK_GAP_NS = 2_000_000_000
+LONGEST_CHECK_GAP_NS = 60_000_000_000
+REPEATS = {"pass_begun": 6, "eval_called": 4}  # looked at so often in each trial, and then ever more rarely
 SURVEY_GAP_NS = 15_000_000
 MAX_GRAPH_NODES = 4000
 MAX_PRINTS = 16
@@ -37,13 +42,13 @@ class Tracked:
 
 
 class Inspector:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, time_anomaly_stacks: Callable[[dict[str, int]], None]) -> None:
         self.check_at = 0
         self.survey_at_step = 0
-        self.saw_subnormals = False
+        self._saw_subnormals = False
         self.optimizers: dict[int, Tracked] = {}
         self._recorder, self._torch, self._note = recorder, recorder.torch, recorder.writer.note
-        self._budget = Budget(perf_counter_ns(), SHARE, RESERVE_NS)
+        self._budget = Budget(perf_counter_ns(), SHARE, LEAST_SHARE, RESERVE_NS)
         self._numbers = itertools.count(1)
         self._serial_numbers = itertools.count(1)
         self._serials: dict[int, tuple[int, int, int]] = {}
@@ -56,18 +61,30 @@ class Inspector:
         self._loads = 0
         self._surveyed_at = 0
         self._trial_steps = 0
-        self._trial_passes = 0
+        self._trial_began = perf_counter_ns()
+        self._repeats: dict[tuple[str, int], int] = {}
+        self._compilations = compiler.Compilations()
+        self._time_anomaly_stacks = time_anomaly_stacks
+        self._anomaly_cost: dict[str, int] = {}
         self._settings: dict[str, Any] = {}
 
-    @property
-    def model_device(self) -> str | None:
-        return self._settings.get("device")
+    def wants(self, event: str, subject: Any) -> bool:
+        """Whether an event is worth a look. Some scripts switch modes or load weights in every step."""
+        if event == "anomaly_set":
+            return not self._anomaly_cost and self._torch.is_anomaly_enabled()
+        if event in REPEATS:
+            key = (event, id(subject) if event == "eval_called" and len(self._repeats) < 1000 else 0)
+            times = self._repeats[key] = self._repeats.get(key, 0) + 1
+            if times > REPEATS[event] and times.bit_count() > 1:
+                return False
+        return event == "optimizer_made" or self._affordable()
 
-    def affordable(self) -> bool:
-        return self._budget.available(perf_counter_ns()) > 0
-
-    def spend(self, started: int) -> None:
-        self._budget.credit_ns -= perf_counter_ns() - started
+    def look(self, work: Callable[..., Any], *args: Any) -> None:
+        """Call one of the methods below, at stepwatch's own cost."""
+        if not self._recorder.captures:
+            started = perf_counter_ns()
+            self._recorder.aside(work, *args)
+            self._budget.credit_ns -= perf_counter_ns() - started
 
     def parameter_made(self, parameter: Any) -> None:
         self._serials.pop(id(parameter), None)  # the address may have been an older parameter's
@@ -80,7 +97,7 @@ class Inspector:
     def track(self, optimizer: Any) -> Tracked:
         key = id(optimizer)
         if key not in self.optimizers:
-            reference = weakref.ref(optimizer, lambda _: self.optimizers.pop(key, None))
+            reference = weakref.ref(optimizer, functools.partial(self.optimizers.pop, key))
             self.optimizers[key] = Tracked(min(next(self._numbers), MAX_OPTIMIZERS), reference)
         return self.optimizers[key]
 
@@ -94,13 +111,17 @@ class Inspector:
 
     def eval_called(self, frame: FrameType, module: Any) -> None:
         self.check_at = 0
-        if self.affordable():
-            self._note("eval", module=id(module), node=self._recorder.stacks.node(frame))
+        self._note("eval", module=id(module), node=self._recorder.stacks.node(frame))
+
+    def anomaly_set(self, frame: FrameType, *_: Any, **__: Any) -> None:
+        self._note("anomaly_on", node=self._recorder.stacks.node(frame))
+        self._anomaly_cost.update(ns=0, nodes=0)
+        self._time_anomaly_stacks(self._anomaly_cost)
 
     def state_loaded(self, frame: FrameType, module: Any, state_dict: Any = None, *_: Any, **options: Any) -> None:
         self.check_at = 0
         self._loads += 1
-        if not self.affordable() or not isinstance(state_dict, dict) or options.get("assign"):
+        if not isinstance(state_dict, dict) or options.get("assign"):
             return
         own = [p for p in self._parameters_of(module) if tensors.is_plain(self._torch, p)]
         loaded = {t.data_ptr() for t in dict.values(state_dict) if tensors.is_plain(self._torch, t)} - {0}
@@ -112,7 +133,7 @@ class Inspector:
         )
 
     def before_backward(self, outputs: Any) -> None:
-        if not self.affordable():
+        if not self._affordable():
             self.check_at = self._budget.when(perf_counter_ns(), 0)
         elif self._walks < 4:
             self._walks += 1
@@ -131,7 +152,7 @@ class Inspector:
 
     def before_update(self, tracked: Tracked, optimizer: Any, frame: FrameType) -> None:
         """The weights that a trial starts from. They are gone once the update has run."""
-        if tracked.loads_seen != self._loads and self.affordable():
+        if tracked.loads_seen != self._loads and self._affordable():
             tracked.loads_seen = self._loads
             self._note(
                 "weights",
@@ -141,10 +162,12 @@ class Inspector:
                 rate=_rate(optimizer),
                 has_state=any(attributes(optimizer).get("state", {}).values()),
             )
-            self._trial_steps = self._trial_passes = self.survey_at_step = 0
+            self._trial_steps = self.survey_at_step = 0
+            self._trial_began, self._repeats = perf_counter_ns(), {}
             self.survey(frame, "start", tracked.number)
 
     def after_update(self, tracked: Tracked, optimizer: Any, frame: FrameType) -> None:
+        self._note_costs()
         if tracked.number in self._checked:
             self._end_round()
             return
@@ -164,13 +187,8 @@ class Inspector:
             else:
                 self._note_model_device()
 
-    def pass_begun(self, frame: FrameType) -> None:
-        self._trial_passes += 1
-        if self._trial_passes <= 6 or self._trial_passes.bit_count() == 1:
-            self.survey(frame, "pass")
-
     def survey(self, frame: FrameType | None, why: str, optimizer: int | None = None) -> bool:
-        if not self.affordable():
+        if not self._affordable():
             return False
         survey = self._new_survey()
         survey.add_frames(frame)
@@ -183,6 +201,31 @@ class Inspector:
         return True
 
     def finish(self) -> None:
+        if not self._recorder.writer.wanted:
+            return
+        torch = self._torch
+        self._last_survey()
+        if "device" not in self._settings:
+            self._note_model_device()
+        self._note_settings()
+        self._note_costs()
+        if self._saw_subnormals:
+            self._note("subnormal_slowdown", factor=settings.subnormal_slowdown(torch))
+        if self._recorder.device and self._recorder.device.backend == "cuda":
+            self._note("devices_used", indexes=sorted(cuda.devices_in_use(torch, "cuda")))
+        if self._settings.get("device") == "cpu":
+            self._note("idle_gpus", **settings.idle_gpus(torch))
+
+    def _affordable(self) -> bool:
+        return self._budget.available(perf_counter_ns()) > 0
+
+    def _note_costs(self) -> None:
+        for compilation in self._compilations.new():
+            self._note("compilation", **compilation)
+        if self._anomaly_cost:
+            self._note("anomaly_cost", **self._anomaly_cost)
+
+    def _last_survey(self) -> None:
         survey, script = self._new_survey(), sys.modules.get("__main__")
         file = getattr(getattr(script, "__loader__", None), "path", None)  # __file__ is gone once it has ended
         if file and self._recorder.stacks.roles[file] is True:
@@ -194,16 +237,14 @@ class Inspector:
         survey.run()
         self._modules.update({path: weakref.ref(module) for path, module in survey.modules.values()})
         self._note("survey", why="end", optimizer=None, node=0, entries=survey.entries)
-        if "device" not in self._settings:
-            self._note_model_device()
-        self._note_settings()
 
     def _new_survey(self) -> Survey:
         return Survey(self._torch, self._recorder.stacks.roles, lambda optimizer: self.track(optimizer).number)
 
     def _end_round(self) -> None:
         now = perf_counter_ns()
-        self.check_at = max(now + CHECK_GAP_NS, self._budget.when(now, RESERVE_NS / 2))
+        gap = min(max(CHECK_GAP_NS, (now - self._trial_began) // 2), LONGEST_CHECK_GAP_NS)
+        self.check_at = max(now + gap, self._budget.when(now, RESERVE_NS / 2))
         self._leaves, self._checked, self._walks, self._graph_whole = {}, set(), 0, True
 
     def _check(self, tracked: Tracked, optimizer: Any, frame: FrameType) -> None:
@@ -213,7 +254,7 @@ class Inspector:
         with tensors.undisturbed(self._torch):
             largest = sorted(own, key=lambda p: -p.numel())[:8]
             subnormal = tensors.subnormal_share(self._torch, largest)
-            self.saw_subnormals |= bool(subnormal)
+            self._saw_subnormals |= bool(subnormal)
             check = {
                 "optimizer": tracked.number,
                 "own": sorted(self._serial(p) for p in own)[:MAX_PRINTS],
@@ -268,7 +309,7 @@ class Inspector:
             with tensors.undisturbed(self._torch):
                 share = tensors.subnormal_share(self._torch, sorted(weights, key=lambda p: -p.numel())[:8])
             if share:
-                self.saw_subnormals = True
+                self._saw_subnormals = True
                 self._note("subnormal", share=share)
 
     def _note_settings(self, **more: Any) -> None:

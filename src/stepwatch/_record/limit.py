@@ -27,7 +27,7 @@ class StepLimit:
             return done >= (options.steps or 0)
         self._began = self._began or time.monotonic()
         # Workers start again at an epoch's boundary, so two boundaries are worth waiting for.
-        awaited = self._recording.has_workers and self._recording.passes < 3
+        awaited = self._recording.loaders.have_workers and self._recording.loaders.passes < 3
         return done >= MIN_TIMED_STEPS and time.monotonic() - self._began > options.seconds * (2 if awaited else 1)
 
     def __call__(self, done: int) -> None:

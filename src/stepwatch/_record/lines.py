@@ -97,12 +97,28 @@ class Lines:
             self._sink.fail(error)
 
 
+def _keeping_variables(hook: Any) -> Any:
+    """Python 3.10 copies a frame's variables before a trace function runs, and writes the copies back after it.
+
+    That would undo what another thread or a signal handler has assigned to a `nonlocal` meanwhile.
+    """
+
+    def copy_again(*args: Any) -> Any:
+        try:
+            return hook(*args)
+        finally:
+            args[-3].f_locals  # noqa: B018
+
+    return hook if sys.version_info >= (3, 11) else copy_again
+
+
 class _OnReturn:
     """Kept as a frame's trace function, so that it dies with the frame: a return event that costs nothing."""
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
 
+    @_keeping_variables
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
         return None
 
@@ -114,8 +130,8 @@ class SetTrace(Lines):
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink)
         self._roles = sink.stacks.roles
-        self._call_hook = self._on_call
-        self._line_hook = self._on_line
+        self._call_hook = _keeping_variables(self._on_call)
+        self._line_hook = _keeping_variables(self._on_line)
         # Scripts ask this to learn whether they are being debugged, and then change their own settings.
         sys.gettrace = lambda: None if _gettrace() is self._call_hook else _gettrace()
 

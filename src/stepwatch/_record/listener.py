@@ -9,13 +9,10 @@ from typing import Any
 class Session:
     """This base records nothing: it stands in where recording has ended or not begun."""
 
-    def mark(self, kind: int, owner: int, frame: FrameType | None, node: int = -1, at: int = 0) -> int:
-        return -1
-
-    def begin_pass(self, loader: Any, frame: FrameType) -> tuple[int, int]:
+    def begin_pass(self, loader: Any, frame: FrameType | None) -> tuple[int, int]:
         return 0, -1
 
-    def pass_ready(self, begun: tuple[int, int], iterator: Any, frame: FrameType) -> None:
+    def pass_ready(self, begun: tuple[int, int], iterator: Any, frame: FrameType | None) -> None:
         return None
 
     def begin_fetch(self, iterator: Any, frame: FrameType | None) -> int:
@@ -27,32 +24,29 @@ class Session:
     def end_pass(self, iterator: Any, frame: FrameType | None, node: int, began: int) -> None:
         return None
 
-    def fetcher_made(self, fetcher: Any) -> Any:
-        return fetcher
+    def fetcher_made(self, fetcher: Any) -> None:
+        return None
 
-    def begin_backward(self, outputs: Any, frame: FrameType) -> int:
+    def begin_backward(self, outputs: Any, frame: FrameType | None) -> int:
         return -1
 
-    def end_backward(self, frame: FrameType, node: int) -> None:
+    def end_backward(self, frame: FrameType | None, node: int) -> None:
         return None
 
-    def begin_update(self, optimizer: Any, frame: FrameType) -> None:
+    def begin_update(self, optimizer: Any, frame: FrameType | None) -> None:
         return None
 
-    def end_update(self, optimizer: Any, frame: FrameType) -> None:
+    def end_update(self, optimizer: Any, frame: FrameType | None) -> None:
         return None
 
-    def step(self, frame: FrameType) -> None:
+    def replayed(self, graph: Any, frame: FrameType | None) -> None:
         return None
 
-    def graph_replayed(self, frame: FrameType, graph: Any) -> None:
-        return None
-
-    def capture(self, graph: Any, change: int) -> None:
+    def capture(self, graph: Any, begins: bool) -> None:
         return None
 
     def parameter_made(self, parameter: Any) -> None:
         return None
 
-    def tell(self, event: str, frame: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def tell(self, event: str, frame: FrameType | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         return None

@@ -6,6 +6,15 @@ import os
 import sys
 from typing import Any
 
+RANK_VARIABLES = (
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "SLURM_PROCID",
+    "SLURM_STEP_NUM_TASKS",
+    "TORCHELASTIC_RESTART_COUNT",
+)
+
 
 def _words(path: str) -> list[str]:
     try:
@@ -16,6 +25,24 @@ def _words(path: str) -> list[str]:
         return os.read(descriptor, 256).decode().split()
     finally:
         os.close(descriptor)
+
+
+def name() -> str:
+    return os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "host")
+
+
+def process() -> dict[str, Any]:
+    return {
+        "pid": os.getpid(),
+        "parent": os.getppid(),
+        "host": name(),
+        "python": sys.version.split()[0],
+        "platform": sys.platform,
+        "cwd": os.getcwd(),
+        "cores": cores(),
+        "memory_bytes": _memory_limit_bytes(),
+        "launch": {key: int(os.environ[key]) for key in RANK_VARIABLES if os.environ.get(key, "").isdigit()},
+    }
 
 
 def cores() -> float:
@@ -29,7 +56,7 @@ def cores() -> float:
     return count
 
 
-def memory_limit_bytes() -> int | None:
+def _memory_limit_bytes() -> int | None:
     limits = _words("/sys/fs/cgroup/memory.max") + _words("/sys/fs/cgroup/memory/memory.limit_in_bytes")
     known = [int(word) for word in limits if word.isdigit()]
     if "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ()):

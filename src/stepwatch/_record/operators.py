@@ -9,7 +9,7 @@ from time import perf_counter_ns
 
 from stepwatch._format import ANCHOR
 from stepwatch._record import profiler
-from stepwatch._record.hooks import Hooks
+from stepwatch._record.patches import Patches
 from stepwatch._record.recorder import Recorder
 
 FIRST_STEPS = 3
@@ -20,25 +20,24 @@ MAX_WINDOWS = 6
 
 
 class OperatorWindows:
-    def __init__(self, recorder: Recorder, hooks: Hooks, on_step: list[Callable[[int], None]]) -> None:
+    def __init__(self, recorder: Recorder, patches: Patches, on_step: list[Callable[[int], None]]) -> None:
         self._recorder, self._torch, self._on_step = recorder, recorder.torch, on_step
         self._wanted, self._yielded = True, False
         self._started = self._lines = self._windows = 0
         self._anchors: list[int] = []
-        recorder.insist, recorder.on_line = True, self._line
+        recorder.windows.insist, recorder.on_line = True, self._line
         on_step.append(self._step)
         recorder.on_finish.insert(0, self._close)
-        hooks.before(self._torch.autograd.profiler, "_prepare_profiler", self._yield)
-        hooks.before(self._torch.autograd.profiler, "_enable_profiler", self._yield)
+        for name in ("_prepare_profiler", "_enable_profiler"):
+            patches.around(self._torch.autograd.profiler, name, before=lambda _: recorder.aside(self._yield))
         if hasattr(os, "register_at_fork"):  # a child would go on profiling into its memory, for ever
             os.register_at_fork(before=lambda: recorder.aside(self._close))
 
     def _line(self) -> None:
         self._lines += 1
-        device = self._recorder.device
         if self._lines > MAX_LINES or (self._started and perf_counter_ns() - self._started > MAX_WINDOW_NS):
             self._want(False)
-        elif self._wanted and not self._started and not (device and device.capturing):
+        elif self._wanted and not self._started and not self._recorder.captures:
             self._recorder.aside(self._open)
 
     def _step(self, done: int) -> None:
@@ -51,10 +50,10 @@ class OperatorWindows:
 
     def _want(self, wanted: bool) -> None:
         recorder = self._recorder
-        self._wanted = recorder.insist = wanted and not self._yielded
+        self._wanted = recorder.windows.insist = wanted and not self._yielded
         self._lines, recorder.on_line = 0, self._line if self._wanted else None
         recorder.aside(self._open if self._wanted else self._close)
-        recorder.forgive()
+        recorder.windows.forgive()
 
     def _yield(self) -> None:
         if not self._yielded:

@@ -1,8 +1,9 @@
-"""The switches that change a run's speed, and what torch knows of its own compilations."""
+"""The switches and the hardware that change a run's speed."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 import time
@@ -34,48 +35,15 @@ def current(torch: Any) -> dict[str, Any]:
     return found
 
 
-def loader(source: Any, state: dict[str, Any], torch: Any) -> dict[str, Any]:
-    names = ("batch_size", "num_workers", "persistent_workers", "pin_memory", "prefetch_factor")
-    found = {name: state.get(name) if type(state.get(name)) in (int, bool) else None for name in names}
-    kinds = type(state.get("dataset")).__mro__
-    iterable = torch.utils.data.IterableDataset in kinds
-    return {**found, "dataset": kinds[0].__name__, "iterable": iterable, "type": type(source).__name__}
-
-
 def idle_gpus(torch: Any) -> dict[str, Any]:
     """The GPUs that a run on the CPU could have used. Does not start CUDA."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None and visible.strip() in ("", "-1"):
-        return {"names": []}
-    names = [gpu.name or "GPU" for gpu in _nvml.gpus()]
-    return {"names": names, "cuda_build": bool(torch.version.cuda), "visible": visible}
-
-
-def compilations(since_us: int) -> list[dict[str, Any]]:
-    utilities = sys.modules.get("torch._dynamo.utils")
-    if utilities is None or not hasattr(utilities, "get_compilation_metrics"):
-        return []
-    offset_ns = time.perf_counter_ns() - time.time_ns()
-    failures = {(c.co_filename, c.co_firstlineno): reasons for c, reasons in list(utilities.guard_failures.items())}
-    found = []
-    for entry in list(utilities.get_compilation_metrics()):
-        start_us = int((getattr(entry, "start_time", None) or 0) * 1e6)
-        seconds = getattr(entry, "entire_frame_compile_time_s", None)
-        if seconds and start_us > since_us and getattr(entry, "co_filename", None):
-            known = failures.get((entry.co_filename, entry.co_firstlineno)) or [None]
-            reason = getattr(entry, "recompile_reason", None) or known[-1]
-            found.append(
-                {
-                    "start_us": start_us,
-                    "start": start_us * 1000 + offset_ns,
-                    "ns": int(seconds * 1e9),
-                    "function": entry.co_name,
-                    "file": entry.co_filename,
-                    "line": entry.co_firstlineno,
-                    "reason": reason and str(reason)[:400],
-                }
-            )
-    return found
+    if (visible is not None and visible.strip() in ("", "-1")) or not (count := _nvml.gpu_count()):
+        return {}
+    # CUDA reads the list up to its first entry that names no GPU.
+    entries = [entry.strip() for entry in visible.split(",")] if visible else map(str, range(count))
+    usable = itertools.takewhile(lambda e: int(e) < count if e.isdecimal() else e.startswith(("GPU-", "MIG-")), entries)
+    return {"count": count, "usable": len(list(usable)), "cuda_build": bool(torch.version.cuda)}
 
 
 def subnormal_slowdown(torch: Any) -> float:

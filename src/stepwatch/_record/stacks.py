@@ -11,6 +11,7 @@ from typing import Any
 from stepwatch import _format as fmt
 from stepwatch._record.writer import Writer
 
+Path = tuple[tuple[str, int], ...]  # innermost first: a file and a line, or an activity and -1
 MAX_NODES = 50_000
 MAX_DEPTH = 200
 MAX_SOURCE_BYTES = 1_000_000
@@ -65,13 +66,16 @@ class Stacks:
         self._lines: set[int] = set()
         self._writer = writer
         self._nodes: dict[tuple[int, str, int], int] = {}
-        self._paths: dict[tuple[Any, ...], int] = {}
+        self._paths: dict[Path, int] = {}
         self._numbers = itertools.count(1)
         self._files: set[str] = set()
         self._functions: dict[tuple[str, str], int] = {}
 
     def node(self, frame: FrameType | None) -> int:
         """The number of the stack that ends in `frame`. 0 is the empty stack."""
+        return self.node_at(self.path(frame))
+
+    def path(self, frame: FrameType | None) -> Path:
         roles, parts = self.roles, []
         while frame is not None:
             code = frame.f_code
@@ -81,7 +85,9 @@ class Stacks:
             elif role and code.co_name in role:
                 parts.append((role[code.co_name], -1))
             frame = frame.f_back
-        path = tuple(parts)
+        return tuple(parts)
+
+    def node_at(self, path: Path) -> int:
         node = self._paths.get(path)
         return self._add_path(path) if node is None else node
 
@@ -133,7 +139,7 @@ class Stacks:
             self._writer.note("function", id=self._functions[key], module=key[0], name=key[1])
         return self._functions.get(key, 0)
 
-    def _add_path(self, path: tuple[tuple[str, int], ...]) -> int:
+    def _add_path(self, path: Path) -> int:
         node, previous = 0, None
         for part in path[: -MAX_DEPTH - 1 : -1]:
             if part != previous or part[1] >= 0:  # modules inside modules are one activity

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import json
 import os
 import sys
@@ -16,10 +17,8 @@ from stepwatch import _format as fmt
 
 def warn(message: str) -> None:
     # Straight to the descriptor: the script may have replaced or closed sys.stderr.
-    try:  # noqa: SIM105
+    with contextlib.suppress(OSError):
         os.write(2, f"stepwatch: {message}\n".encode(errors="replace"))
-    except OSError:
-        pass
 
 
 def encode(table: bytes, rows: list[Any]) -> bytes:
@@ -45,17 +44,23 @@ class Writer:
         self.samples: list[int] = []
         self.notes: list[dict[str, Any]] = []
         self.wanted = False  # launchers and helpers that run none of the user's code leave no file
-        self.broken = False
         self.folder = folder
         self.stem = stem
+        self._broken = False
         self._path: str | None = None
-        self._lock = _thread.RLock()
+        self._marks_taken = 0
+        # Two locks, so that the script never waits for a slow disk.
+        self._taking, self._writing = _thread.RLock(), _thread.RLock()
 
     def note(self, note: str, /, **fields: Any) -> None:
         self.notes.append({"note": note, "t": time.perf_counter_ns(), **fields})
 
+    def mark_count(self) -> int:
+        with self._taking:
+            return (self._marks_taken + len(self.marks)) // fmt.COLUMNS[fmt.MARKS]
+
     def amend_last_mark(self, flag: int) -> bool:
-        with self._lock:
+        with self._taking:
             if self.marks:
                 self.marks[-2] |= flag
             return bool(self.marks)
@@ -66,15 +71,18 @@ class Writer:
         return last[0] if last and last[1] & fmt.BRIEF else 0
 
     def flush(self) -> None:
-        with self._lock:
-            tables: dict[bytes, list[Any]] = {fmt.MARKS: self.marks, fmt.EVENTS: self.events, fmt.SAMPLES: self.samples}
-            if not self.wanted:
-                self.samples.clear()
-                del self.notes[100:]
-                return
+        if not self.wanted:
+            self.samples.clear()
+            del self.notes[100:]
+            return
+        with self._writing:
+            with self._taking:
+                marks = _take(self.marks)
+                self._marks_taken += len(marks)
             # Notes are taken last and written first, so that no row refers to a node that a cut has lost.
-            taken = [(table, _take(rows)) for table, rows in {**tables, fmt.NOTES: self.notes}.items()]
-            if not self.broken:
+            tables: dict[bytes, list[Any]] = {fmt.EVENTS: self.events, fmt.SAMPLES: self.samples, fmt.NOTES: self.notes}
+            taken = [(fmt.MARKS, marks), *((table, _take(rows)) for table, rows in tables.items())]
+            if not self._broken:
                 self._append(b"".join(encode(table, rows) for table, rows in reversed(taken) if rows))
 
     def _append(self, data: bytes) -> None:
@@ -85,7 +93,7 @@ class Writer:
             with open(os.open(self._path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)), "wb") as file:
                 file.write(data)
         except OSError as error:
-            self.broken = True
+            self._broken = True
             warn(f"cannot write the recording in {self.folder} ({error.strerror}). The job goes on without it.")
 
     def _create(self) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from stepwatch import _format as fmt
 from stepwatch._analyse import ranks
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.trace import processes
@@ -96,7 +97,7 @@ def _each(work: Callable[[Path], Result], paths: Sequence[Path], advance: Advanc
 def _run(path: Path) -> Run:
     recording = read_recording(path)
     workers: list[Recording] = []
-    for other in sorted(path.parent.glob("worker-*.stepwatch")):
+    for other in sorted(path.parent.glob(f"{fmt.WORKER_PREFIX}*{fmt.SUFFIX}")):
         try:
             worker = read_recording(other)
         except InputError:
@@ -108,7 +109,7 @@ def _run(path: Path) -> Run:
 
 def main_run(folder: Path) -> Run:
     """The process that took most steps."""
-    runs = [_run(path) for path in recordings_in(folder) if not path.name.startswith("worker-")]
+    runs = [_run(path) for path in recordings_in(folder) if not path.name.startswith(fmt.WORKER_PREFIX)]
     return max(runs, key=lambda run: (run.step_count or 0, run.wall_s))
 
 
@@ -120,7 +121,7 @@ def _summarise_run(path: Path) -> ranks.RankSummary | str:
 
 
 def _of_recordings(paths: list[Path], advance: Advance) -> Report:
-    paths = [path for path in paths if not path.name.startswith("worker-")] or paths
+    paths = [path for path in paths if not path.name.startswith(fmt.WORKER_PREFIX)] or paths
     if len(paths) == 1:
         return from_run.build(_run(paths[0]))
     summaries, notices = _sorted_out(list(_each(_summarise_run, paths, advance)))
