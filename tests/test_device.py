@@ -88,10 +88,53 @@ for batch in DataLoader(torch.ones(30, 2), num_workers=1):
     assert space.row(report, "replay")["true_s"] > 5 * space.row(report, "replay")["host_s"]
 
 
+def test_another_librarys_capture_survives(space):
+    source = """
+        import ctypes
+        runtime, stream, graph = ctypes.CDLL(None), ctypes.c_void_p(), ctypes.c_void_p()
+        torch.cuda._sleep(1)
+        for non_blocking in (0, 1):
+            runtime.cudaStreamCreateWithFlags(ctypes.byref(stream), non_blocking)
+            runtime.cudaStreamBeginCapture(stream, 0)
+            time.sleep(0.4)  # long enough for the events to be due for reading
+            print(runtime.cudaStreamEndCapture(stream, ctypes.byref(graph)))
+        torch.cuda._sleep(50_000_000)
+    """
+    report = space.report(source, device="simulator")
+    assert space.output.stdout == "0\n0\n" and space.row(report, "50_000_000")["true_s"] == approx(0.05, rel=0.1)
+
+
+def test_a_kernels_error_is_left_to_the_script(space):
+    source = """
+        def fail(*args): raise RuntimeError("CUDA error: device-side assert triggered")
+        torch._C._cuda_memoryStats = fail  # as under a plugged-in allocator
+        for _ in range(20):
+            torch.cuda._sleep(10_000_000)
+            time.sleep(0.02)
+        import atexit
+        atexit.register(setattr, torch.cuda.Event, "query", fail)
+    """
+    report = space.report(source, device="simulator")
+    assert report["device"]["peak_bytes"] is None and "device-side assert" in report["notices"][0]
+    assert space.row(report, "time.sleep")["host_s"] > 0.3
+
+
+def test_updates_in_autograds_thread_leave_the_scripts_thread_watched(space):
+    source = """
+optimizers = {p: torch.optim.SGD([p], lr=0.1) for p in model.parameters()}
+for p in model.parameters():
+    p.register_post_accumulate_grad_hook(lambda p: optimizers[p].step())
+for _ in range(20):
+    model(x).mean().backward()
+"""
+    report = space.report(MODEL + source, device="gpu")
+    assert (report["steps"], report["notices"]) == (20, []) and space.row(report, "backward")["true_s"] > 0.3
+
+
 def test_other_accelerators_are_timed_by_generic_events(space):
     source = """
-        from stepwatch._record import device
-        torch.npu, device.started_backend = torch.cuda, lambda torch: "npu" if torch.cuda._initialized else None
+        from stepwatch._record import cuda
+        torch.npu, cuda.started_backend = torch.cuda, lambda torch: "npu" if torch.cuda._initialized else None
         torch.cuda.synchronize()
         torch.cuda._sleep(1)
         for _ in range(20):
@@ -142,6 +185,11 @@ NEAR_MISSES = {
     "a wait that exposes nothing": "loss = model(x).mean()\n    loss.backward()\n    optimizer.step()\n    loss.item()",
     "a timer that synchronises": "torch.cuda.synchronize()\n    t = time.time()\n    model(x).mean().backward()\n    optimizer.step()\n"
     "    torch.cuda.synchronize()\n    print(time.time() - t)",
+    "a rare read": "loss = model(x).mean()\n    loss.backward()\n    optimizer.step()\n    if step % 20 == 19:\n        print(loss.item())",
+    "a read after validation": "model(x).mean().backward()\n    optimizer.step()\n    if step % 10 == 9:\n        with torch.no_grad():\n"
+    "            total = sum(model(x).sum() for _ in range(9))\n        print(total.item())",
+    "a time limit": "model(x).mean().backward()\n    optimizer.step()\n    if not step:\n        began = time.time()\n"
+    "    if time.time() - began > 3600:\n        break",
     "a small upload": "y = big[:1].to('cuda')\n    model(x).mean().backward()\n    optimizer.step()",
     "logging that the GPU hides": "model(x).mean().backward()\n    optimizer.step()\n    time.sleep(0.008)",
 }

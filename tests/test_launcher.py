@@ -62,7 +62,10 @@ def test_a_traceback_through_the_hooks_is_unchanged(space, python):
         class Broken(torch.utils.data.Dataset):
             def __len__(self): return 4
             def __getitem__(self, index): raise KeyError("no such sample")
-        for batch in DataLoader(Broken()): pass
+        class Unreadable(torch.utils.data.IterableDataset):
+            def __iter__(self): raise OSError("no such file")
+        try: iter(DataLoader(Unreadable()))
+        finally: next(iter(DataLoader(Broken())))
     """)
     plain, watched = space.execute([python, "train.py"]), space.stepwatch("run", python, "train.py")
     assert watched.returncode == 1

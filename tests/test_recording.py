@@ -19,18 +19,23 @@ def test_there_is_a_sample_of_every_format_and_it_opens_whole():
         assert report.findings[0].place.code == "total += loss.item()"
 
 
-def test_a_recording_cut_at_any_offset_is_read_or_refused(tmp_path):
-    data, steps = (SAMPLES / "v1.stepwatch").read_bytes(), []
+def test_a_recording_cut_at_every_offset_gives_its_whole_chunks_or_a_refusal(tmp_path):
+    data, path, steps = (SAMPLES / "v1.stepwatch").read_bytes(), tmp_path / "cut.stepwatch", []
     ends = [fmt.FILE_HEADER.size]
     while ends[-1] < len(data):
         ends.append(ends[-1] + fmt.CHUNK_HEADER.size + fmt.CHUNK_HEADER.unpack_from(data, ends[-1])[1])
-    # A cut inside a payload loses that chunk wherever it falls, so the offsets around each edge cover them all.
-    for size in sorted({*range(40), *(end + offset for end in ends for offset in (-1, 0, 1, 5, 9, 10))}):
-        (tmp_path / "cut.stepwatch").write_bytes(data[:size])
+    for size in range(len(data) + 1):
+        path.write_bytes(data[:size])
         try:
-            steps.append(load([tmp_path / "cut.stepwatch"]).steps or 0)
+            cut = read_recording(path)
         except InputError as error:
             assert "\n" not in str(error) and not steps
+            continue
+        content = (cut.marks.shape, cut.events.shape, cut.samples.shape, sum(map(len, cut.notes.values())))
+        if size in ends:
+            whole = content
+            steps.append(load([path]).steps or 0)
+        assert content == whole and bool(cut.notices) == (size not in ends)
     assert steps == sorted(steps) and steps[-1] == 80 and len(set(steps)) > 2
 
 

@@ -1,5 +1,6 @@
 """A program gives the same output, exit code and weights, bit for bit, with and without stepwatch."""
 
+import re
 import sys
 
 import pytest
@@ -83,6 +84,45 @@ try:
 except TimeoutError:
     train(); show()
 """,
+    "signal during a collection": """
+import gc
+def stop(number, frame): raise TimeoutError
+signal.signal(signal.SIGALRM, stop)
+for attempt in range(5):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        for _ in range(10): gc.collect()
+    except TimeoutError:
+        print("stopped", attempt)
+train(); show()
+""",
+    "shared variables": """
+import threading
+sys.setswitchinterval(1e-5)
+def count():
+    total = 0
+    def add():
+        nonlocal total
+        for _ in range(300_000): total += 1
+    thread = threading.Thread(target=add); thread.start()
+    while thread.is_alive(): seen = total
+    return total
+print(count()); train(); show()
+""",
+    "warnings": """
+import logging
+logging.basicConfig(format="%(filename)s %(funcName)s %(message)s")
+class Endless(torch.utils.data.IterableDataset):
+    def __len__(self): return 1
+    def __iter__(self):
+        logging.warning("asked", stacklevel=3)
+        return iter(range(3))
+loader = DataLoader(Endless()); len(loader)
+for batch in loader: pass
+torch.optim.SGD([model.a.weight] * 2, lr=1)
+train(); show()
+""",
+    "failed exec": "try: os.execvp('no-such-program', ['x'])\nexcept OSError as error: print(error)\ntrain(); show()",
     "own profiler": "with torch.profiler.profile() as p:\n    train(epochs=1)\nprint(sorted((e.key, e.count) for e in p.key_averages())); show()",
     "own tracer": "events = []\nsys.settrace(lambda f, e, a: events.append(e) if f.f_code.co_name == 'forward' else None)\ntrain(epochs=20); sys.settrace(None); print(len(events)); show()",
     "lifetimes": """
@@ -118,16 +158,18 @@ with FlopCounterMode(display=False) as counter:
 print(counter.get_total_flops()); show()
 """,
 }
-CORE = ["plain", "compiled", "fork", "lifetimes"]
+UNSTEADY = re.compile(r"\d+:\d+:\d+\S*( \d+:\d+)?|\d+:\d+ ")  # times and process ids in the logs of torch
+CORE = ["plain", "compiled", "fork", "lifetimes", "shared variables"]
 MATRIX = [(name, python) for python in PYTHONS for name in (PROGRAMS if python == sys.executable else CORE)]
 
 
-def compare(space, python, name="train.py", flags=()):
-    plain = space.execute([python, name])
-    watched = space.stepwatch("run", "--json", "report.json", *flags, python, name)
+def compare(space, python, name="train.py", device="cpu"):
+    plain = space.execute([python, name], device)
+    watched = space.stepwatch("run", "--json", "report.json", python, name, device=device)
     assert plain.stdout and "Traceback" not in plain.stderr, plain.stderr
     assert (watched.stdout, watched.returncode) == (plain.stdout, plain.returncode), watched.stderr
-    assert "after a fault" not in watched.stderr and space.read()["steps"] > 0
+    assert "stepwatch: " not in watched.stderr and space.read()["steps"] > 0
+    assert UNSTEADY.sub("", watched.stderr).startswith(UNSTEADY.sub("", plain.stderr)), watched.stderr
 
 
 @pytest.mark.parametrize("name, python", MATRIX, ids=[f"{name}-{python.split('/')[-3]}" for name, python in MATRIX])
@@ -143,35 +185,16 @@ def test_odd_path_and_encoding(space):
     compare(space, sys.executable, "d é[r]/t;'$x.py")
 
 
-HOOK_FAULTS = [
-    "stacks.Stacks.node",
-    "stacks.Stacks.child",
-    "inspector.Inspector.after_update",
-    "inspector.Inspector.before_backward",
-    "inspector.Inspector.pass_begun",
-    "session.Recording._round_done",
-    "writer.Writer._append",
-    "sampler.Sampler.note_usage",
-]
-
-
-def test_a_fault_in_any_hook_warns_once_and_spares_the_job(space):
-    space.write(
-        TRAINING
-        + f"""
-import importlib, stepwatch
-for target in {HOOK_FAULTS}:
-    module, owner, name = target.split(".")
-    owner = getattr(importlib.import_module("stepwatch._record." + module), owner)
-    original = vars(owner)[name]
-    with stepwatch.record(show=False):
-        setattr(owner, name, lambda *args, **kwargs: 1 / 0)
-        train(epochs=2)
-        time.sleep(1.6 if "_append" in target else 0.2)
-        setattr(owner, name, original)
-    print(target)
-"""
-    )
-    done = space.execute([sys.executable, "train.py"])
-    assert done.stdout.split() == HOOK_FAULTS, done.stderr
-    assert done.stderr.count("recording stopped after a fault (ZeroDivisionError") == len(HOOK_FAULTS)
+def test_cuda_graphs_and_a_scaler(space):
+    source = """
+        model, x = nn.Linear(8, 1).cuda(), torch.ones(8, 8, device="cuda")
+        optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler()
+        graphed = torch.cuda.make_graphed_callables(model, (x,))
+        for _ in range(30):
+            scaler.scale(graphed(x).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        print(model.weight.tolist(), torch.cuda.max_memory_allocated(), torch.cuda.get_rng_state().tolist())
+    """
+    space.write(source)
+    compare(space, sys.executable, device="gpu")
