@@ -37,12 +37,21 @@ LAUNCHERS = {
 
 
 class Job:
-    def __init__(self, tool, device, core, folder):
+    def __init__(self, tool, arguments, core, folder):
         self.folder = Path(tempfile.mkdtemp(dir=folder))
         shutil.copy(Path(__file__).with_name("workload.py"), self.folder)
         self.server = socket.create_server(("127.0.0.1", 0))
         words = LAUNCHERS[tool] + ["workload.py"] * ("workload.py" not in LAUNCHERS[tool])
-        words = ["taskset", "-c", str(core), *words, device, str(self.server.getsockname()[1]), tool]
+        words = [
+            "taskset",
+            "-c",
+            str(core),
+            *words,
+            arguments.device,
+            arguments.loop,
+            str(self.server.getsockname()[1]),
+            tool,
+        ]
         self.process = psutil.Popen(words, cwd=self.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def wait_until_ready(self):
@@ -69,7 +78,7 @@ class Job:
 def pair(tool, arguments, cores, folder):
     """The step time without the tool, the share that it adds, and the share that stepwatch says it added."""
     core = cores.get()
-    jobs = [Job(name, arguments.device, core, folder) for name in ("none", tool)]
+    jobs = [Job(name, arguments, core, folder) for name in ("none", tool)]
     try:
         for job in jobs:
             job.wait_until_ready()
@@ -84,7 +93,7 @@ def pair(tool, arguments, cores, folder):
             job.end()
         cores.put(core)
     stated = np.nan
-    if tool == "stepwatch":
+    if tool == "stepwatch" and arguments.loop != "no-hooks":
         run = main_run(jobs[1].folder / "run")
         stated = run.overhead_between(*run.timeline.at[run.steps.ends[[300, -1]]]) / (plain * steps[1])
     return plain, watched / plain - 1, stated
@@ -93,6 +102,7 @@ def pair(tool, arguments, cores, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--loop", default="plain")
     parser.add_argument("--tools", default=",".join(list(LAUNCHERS)[1:]))
     parser.add_argument("--pairs", type=int, default=6, help="for stepwatch and the control; the others get one")
     parser.add_argument("--seconds", type=float, default=10)
