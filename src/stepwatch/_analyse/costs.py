@@ -7,13 +7,14 @@ the marked ones between the same two hooks were, and by the stack samples when t
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from stepwatch import _format as fmt
 from stepwatch._analyse.stacks import Stacks
-from stepwatch._analyse.steps import ZONES
-from stepwatch._analyse.timeline import Timeline
+from stepwatch._analyse.steps import STARTUP, ZONES
+from stepwatch._analyse.timeline import NO_LAG_S, Timeline
 
 HOST, TRUE, HITS = range(3)
 ENOUGH_SAMPLES = 3
@@ -161,10 +162,27 @@ class _Attribution:
         if not len(samples):
             mix = np.bincount(timeline.node[intervals], minlength=self.size)
         self.totals[zone, HOST] += mix * (share * timeline.host[intervals].sum() / mix.sum())
+        if timeline.has_device and zone != STARTUP and self._queued_work.any():
+            waited = mix * self._waiting_share
+            mix = mix - waited + waited.sum() * self._queued_work / self._queued_work.sum()
         self.totals[zone, TRUE] += mix * (share * timeline.true[intervals].sum() / mix.sum())
         # A line that was sampled in an interval ran at least once in it.
         visits = np.unique(self.sample_in[samples] * self.size + self.stacks.line_node[timeline.sample_node[samples]])
         self.totals[zone, HITS] += np.bincount(visits % self.size, minlength=self.size)
+
+    @cached_property
+    def _waiting_share(self) -> np.ndarray:
+        """For each node. A sample that finds the host waiting stands for the device's work on other lines."""
+        host, true, _ = self._sum(slice(None))
+        blocks = self.stacks.running(lambda statement: statement.blocks)
+        only_waits = self.stacks.running(lambda statement: statement.methods & {"item", "synchronize"})
+        return blocks * np.where(host > 0, np.clip(1 - true / np.maximum(host, 1e-12), 0, 1), only_waits)
+
+    @cached_property
+    def _queued_work(self) -> np.ndarray:
+        intervals = self.row_interval
+        queued = (self.timeline.lag[intervals + 1] > NO_LAG_S) & (self.zone[intervals] != STARTUP)
+        return self._sum(queued)[TRUE]
 
     def _after_marking_stopped(self, interval: int) -> None:
         """The budget ran out inside a loop. Time sampled in that loop is split as its last marked rounds were."""

@@ -26,6 +26,7 @@ class Growing:
     last: int
     holds_graph: bool
     item_bytes: int
+    of_numbers: bool
     place: Place | None
 
 
@@ -46,11 +47,8 @@ def growing_variables(run: Run) -> list[Growing]:
             entry = seen[top][1]
             holds_graph = measure == "graph" or entry.get("holds_graph", False)
             place = _adding_line(run, path, measure)
-            found.append(
-                Growing(
-                    split_path(path)[2], measure, sizes[0], sizes[top], holds_graph, entry.get("item_bytes", 0), place
-                )
-            )
+            items = entry.get("item_bytes", 0), entry.get("numbers", False)
+            found.append(Growing(split_path(path)[2], measure, sizes[0], sizes[top], holds_graph, *items, place))
     return found
 
 

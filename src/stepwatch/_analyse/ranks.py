@@ -36,9 +36,9 @@ class RankSummary:
 
 def of_run(run: Run) -> RankSummary:
     stacks = run.stacks
-    syncing = run.stacks.where(lambda node: (s := stacks.statement(node)) and s.blocks) & ~run.fetching & run.on_device
+    syncing = stacks.running(lambda statement: statement.blocks) & ~run.fetching & run.on_device
     waits = (run.roles.role == roles.BACKWARD) | stacks.tagged(fmt.COLLECTIVE_TAG)
-    waits |= stacks.where(lambda node: (s := stacks.statement(node)) and any(COLLECTIVE.match(c) for c in s.calls))
+    waits |= stacks.running(lambda statement: any(map(COLLECTIVE.match, statement.calls)))
     costs = list(stacks.by_line(run.true * ~waits * ~syncing).items())[:60]
     launch = run.process["launch"]
     reason = run.recording.last("end").get("reason")

@@ -18,6 +18,7 @@ OPTIMIZER_METHODS = {"zero_grad", "clip_grad_norm_", "clip_grad_value_", "unscal
 class Roles:
     role: np.ndarray
     fetched_at: np.ndarray  # for input, the line that asked for the batch. 0 for uploads, and for the other roles
+    feedback: np.ndarray  # turns the model's output into its next input, as an environment does
 
     @property
     def compute(self) -> np.ndarray:
@@ -30,7 +31,7 @@ def assign(stacks: Stacks, hits: np.ndarray, steps: int, trains: bool) -> Roles:
     for number, node in enumerate(stacks.nodes):
         if node.name == fmt.FETCH_TAG and fmt.FETCH_TAG not in stacks.nodes[node.parent].tags:
             fetched_at[stacks.below([number])] = stacks.line_node[number]
-    roles = Roles(role, fetched_at)
+    roles = Roles(role, fetched_at, np.zeros(len(stacks), bool))
     _find_feeding_lines(stacks, roles)
     if trains:
         # A model that runs without building a graph, and not in every step, is being evaluated.
@@ -92,17 +93,36 @@ def _find_feeding_lines(stacks: Stacks, roles: Roles) -> None:
             if stacks.nodes[child].line >= 0 and (statement := stacks.statement(child)):
                 statements.setdefault(statement, []).append(child)
         users = [statement for statement, nodes in statements.items() if computes[nodes].any()]
-        for statement in _feeders(users):
+        feedback = _feedback(users)
+        roles.feedback |= stacks.below(node for statement in feedback for node in statements.get(statement, []))
+        for statement in _feeders(users) - feedback:
             nodes = statements.get(statement, [])
             builds_graph = any(stacks.nodes[n].flags & fmt.BUILDS_GRAPH for n in np.flatnonzero(stacks.below(nodes)))
             if not nodes or trains[nodes].any() or builds_graph:
                 continue
             if not statement.is_loop and "next" not in statement.calls and computes[nodes].any():
                 continue
-            family = stacks.below(nodes)
+            # A generator may itself run the model.
+            family = stacks.below(nodes) & (roles.role != FORWARD)
             roles.role[family] = INPUT
             if not statement.copies or statement.is_loop or "next" in statement.calls:
                 roles.fetched_at[family] = nodes[0]
+
+
+def _feedback(users: list[Statement]) -> set[Statement]:
+    """The statements in a loop that depend on the model's output, and on which its input depends."""
+    found = set()
+    for loop in {loop for user in users for loop in user.loops[:1]}:
+        body = list(loop.inside())
+        models = [statement for statement in body if statement in users]
+        others = [statement for statement in body if statement not in users and not statement.body]
+        outputs = {name for statement in models for name in statement.writes}
+        inputs = {name for statement in models for name in statement.reads} - outputs
+        for _ in others:
+            outputs |= {name for s in others if s.reads & outputs for name in s.writes}
+            inputs |= {name for s in others if s.writes & inputs for name in s.reads}
+        found |= {s for s in others if s.reads & (outputs - s.writes) and s.writes & inputs}
+    return found
 
 
 def _feeders(users: list[Statement]) -> set[Statement]:

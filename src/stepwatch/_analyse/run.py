@@ -127,7 +127,8 @@ class Run:
             "optimizer_s": by_role[roles.OPTIMIZER],
             "evaluation_s": by_role[roles.EVALUATION] + self.costs.true[EVALUATION].sum(),
         }
-        return {**{name: float(s) for name, s in found.items()}, "other_s": max(self.wall_s - sum(found.values()), 0.0)}
+        rest_s = max(float(self.wall_s - sum(found.values())), 0.0)
+        return {**{name: float(s) for name, s in found.items()}, "other_s": rest_s}
 
     @cached_property
     def fetching(self) -> np.ndarray:
@@ -170,9 +171,8 @@ class Run:
         inside = self.steps.zone == LOOP
         if not inside.any():
             return 0.0, self.wall_s
-        return float(self.timeline.at[inside.argmax()]), float(
-            self.timeline.true_at[len(inside) - inside[::-1].argmax()]
-        )
+        first, stop = inside.argmax(), len(inside) - inside[::-1].argmax()
+        return float(self.timeline.at[first]), float(self.timeline.true_at[stop])
 
     def usage(self, name: str, in_loop: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """The times and the values of one of the sampler's readings."""
@@ -203,8 +203,10 @@ class Run:
 
     @cached_property
     def throttling(self) -> list[str]:
-        """What held the GPU's clock down during the loop."""
-        return throttle_names(int(np.bitwise_or.reduce(self.usage("throttle")[1].astype(int), initial=0)))
+        """What held the GPU's clock down for a tenth of the loop or more."""
+        readings = self.usage("throttle")[1].astype(int).tolist()
+        seen = Counter(name for reading in readings for name in throttle_names(reading))
+        return [name for name, times in seen.items() if times >= len(readings) / 10]
 
     def notes_during(self, kind: str, trial: Trial) -> list[Note]:
         begin, end = self.timeline.at[[trial.begin, min(trial.end + 1, len(self.timeline.at) - 1)]]

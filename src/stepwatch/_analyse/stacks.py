@@ -100,6 +100,10 @@ class Stacks:
     def where(self, test: Callable[[int], object]) -> np.ndarray:
         return np.array([bool(test(node)) for node in range(len(self.nodes))])
 
+    def running(self, test: Callable[[Statement], object]) -> np.ndarray:
+        """The stacks whose innermost statement passes the test."""
+        return self.where(lambda node: (statement := self.statement(node)) and test(statement))
+
     def tagged(self, tag: str) -> np.ndarray:
         return np.array([tag in node.tags for node in self.nodes])
 

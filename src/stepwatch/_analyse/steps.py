@@ -131,7 +131,7 @@ def _first_step_begins(timeline: Timeline, ends: np.ndarray, zone: np.ndarray) -
 
 def _steps_of_a_plain_loop(timeline: Timeline, stacks: Stacks, zone: np.ndarray) -> Steps:
     """With no hook to go by, the steps are the rounds of the loop that holds most of the time."""
-    imports = stacks.tagged(fmt.IMPORT_TAG) | stacks.where(lambda node: _imports(stacks.statement(node)))
+    imports = stacks.tagged(fmt.IMPORT_TAG) | stacks.running(_imports)
     lines = timeline.of_kind(fmt.LINE)
     known = timeline.known
     spent = np.bincount(timeline.node[known], timeline.true[known], len(stacks))
@@ -181,5 +181,5 @@ def _main_loop(stacks: Stacks, spent: np.ndarray, timeline: Timeline, lines: np.
     return best
 
 
-def _imports(statement: Statement | None) -> bool:
-    return statement is not None and type(statement.node).__name__ in ("Import", "ImportFrom")
+def _imports(statement: Statement) -> bool:
+    return type(statement.node).__name__ in ("Import", "ImportFrom")

@@ -41,8 +41,19 @@ def find_timers(run: Run) -> Iterator[Timer]:
             whole = gaps[1] - gaps[0] == ends - begins
             if not start.loops and start.function is None:
                 whole[:] = True
-            if whole.any():
-                yield Timer(file, start, stop, begins[whole], ends[whole])
+            if start.function is stop.function and set(stop.loops) - set(start.loops):
+                whole &= _final_readings(run, begins, ends)
+            # A function that times whatever it is given is a different timer for each caller.
+            sites = run.timeline.site[ends]
+            for site in np.unique(sites[whole]):
+                yield Timer(file, start, stop, begins[whole & (sites == site)], ends[whole & (sites == site)])
+
+
+def _final_readings(run: Run, begins: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """A timer that shows the time so far is judged by its late readings, since its early ones are soon outdated."""
+    at, starts = run.timeline.at, np.unique(begins)
+    stops = np.append(at[starts[1:]], run.loop_span[1])[np.searchsorted(starts, begins)]
+    return (np.diff(begins, append=-1) != 0) & (at[ends] - at[begins] > (stops - at[begins]) / 2)
 
 
 def _clock_calls(statement: Statement) -> list[ast.Call]:
@@ -50,7 +61,7 @@ def _clock_calls(statement: Statement) -> list[ast.Call]:
 
 
 def _pairs(source: Source) -> set[tuple[Statement, Statement]]:
-    """The statements behind each `later - earlier`."""
+    """The statements behind each `later - earlier`, unless it is only compared with a limit."""
     stored: dict[str, list[Statement]] = {}
     for statement in source.statements:
         if isinstance(statement.node, (ast.Assign, ast.AnnAssign)) and statement.node.value in _clock_calls(statement):
@@ -68,8 +79,10 @@ def _pairs(source: Source) -> set[tuple[Statement, Statement]]:
 
     pairs = set()
     for statement in source.statements if stored else []:
-        for node in (node for part in statement.parts for node in ast.walk(part)):
-            if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub):
+        nodes = [node for part in statement.parts for node in ast.walk(part)]
+        limits = {inner for node in nodes if isinstance(node, ast.Compare) for inner in ast.walk(node)}
+        for node in nodes:
+            if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub) and node not in limits:
                 stops = readers(node.left, statement)[:1]
                 pairs |= {(a, b) for a in readers(node.right, statement)[-1:] for b in stops if a is not b}
     return pairs

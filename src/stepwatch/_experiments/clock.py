@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from stepwatch._record.cuda import devices_in_use, started_backend
 
 Action = Callable[[], Any]
 NO_WORK_S = 1.5e-6
+TRIES, QUICK_S = 4, 0.01
 
 
 def accelerator() -> Any:
@@ -57,16 +58,24 @@ class Clock:
         device = accelerator()
         if device is None or device.__name__ != "torch.cuda":
             self._mode = "host" if device is None else "whole"
-            return self.measure(prepare(), 1)[0]
+            return min(host_s for host_s, _ in self._try_out(prepare))
         self._mode, self._hold_s = "events", 0.0
-        host_s, device_s = self.measure(prepare(), 1)
+        host_s, device_s = min(self._try_out(prepare))
         self._hold_s = 2 * host_s
-        _, held_s = self.measure(prepare(), 1)
-        if self._started_early:  # the function waits for the device, so a hold would count as its host time
+        held = [seconds or 0.0 for _, seconds in self._try_out(prepare) if not self._started_early]
+        if not held:  # the function waits for the device, so a hold would count as its host time
             self._mode = "whole"
-        elif held_s is not None and held_s < NO_WORK_S:
+        elif min(held) < NO_WORK_S:
             self._mode = "host" if whole_s(prepare())[0] < 2 * host_s + 1e-3 else "whole"  # another stream's work
-        return max(host_s, held_s or 0) if self._mode == "events" else max(host_s, device_s or 0)
+        return max(host_s, min(held) if self._mode == "events" else device_s or 0)
+
+    def _try_out(self, prepare: Callable[[], Action]) -> Iterator[tuple[float, float | None]]:
+        """A quick function gets several tries, since one pause of the machine would mislead."""
+        for _ in range(TRIES):
+            host_s, device_s = self.measure(prepare(), 1)
+            yield host_s, device_s
+            if max(host_s, device_s or 0) > QUICK_S:
+                return
 
     def measure(self, action: Action, calls: int) -> tuple[float, float | None]:
         """Host time and device time for each call."""

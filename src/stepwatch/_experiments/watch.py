@@ -11,9 +11,9 @@ import psutil
 
 from stepwatch import _nvml
 from stepwatch._errors import InputError
-from stepwatch._model import Report
+from stepwatch._model import PROBLEM, Report
 from stepwatch._read.smi import GpuLog, Reading
-from stepwatch._report.from_trace import of_log
+from stepwatch._report import from_log
 from stepwatch._report.load import load
 from stepwatch._words import duration, listing, size
 
@@ -78,7 +78,7 @@ class Watcher:
         import numpy as np
 
         report = (
-            of_log(self._log)
+            from_log.build(self._log)
             if self._log.readings
             else Report("gpu-log", self._log.name, "GPU readings were unavailable.")
         )
@@ -120,7 +120,7 @@ class Watcher:
                 f"Step {self._run.steps:,}: "
                 f"{1 / max(recent.mean(), 1e-9):.3g} steps a second ({duration(recent.mean())} each)"
             )
-        problems = [f for f in self._run.findings if f.severity == "problem"]
+        problems = [f for f in self._run.findings if f.severity == PROBLEM]
         return lines + (
             [f"{f.title} [{f.kind}]{f' at {f.place}' if f.place else ''}" for f in problems[:3]]
             or ["No problem found so far."]

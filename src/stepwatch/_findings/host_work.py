@@ -27,10 +27,12 @@ Do it less often, or hand it to a background thread:
         torch.save(model.state_dict(), "checkpoint.pt")
 
 The saving is what the line cost. Tensor arithmetic outside the model, such as an average of the weights, is often
-part of the method, so it has to take a far larger share before it counts as a problem.
+part of the method, so it has to take a far larger share before it counts as a problem. Work that turns the model's
+output into its next input, as a simulated environment does, is only ever a note.
 """
 
 TENSOR_WORK_SHARE = 0.35
+SHORT_ROUND_S = 200e-6
 HOST_BUILTINS = {"print", "open", "sorted", "str", "repr"}
 HOST_METHODS = {"write", "flush", "tolist", "numpy", "writerow", "dump", "dumps"}
 HOST_TORCH = ("torch.serialization", "torch.utils.tensorboard", "torch.distributed.checkpoint", "torch._tensor_str")
@@ -58,7 +60,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
         if not on_host and seconds < TENSOR_WORK_SHARE / 2 * run.past_startup_s:
             continue
         level = common.severity(run, seconds, common.PROBLEM_SHARE if on_host else TENSOR_WORK_SHARE)
-        if not on_host and _touches_weights(run, line):
+        if (not on_host and _touches_weights(run, line)) or _in_feedback(run, line):
             level = NOTE
         if any(f.kind == "sync-stall" and f.severity != NOTE and (f.saves_s or 0) > 0.7 * seconds for f in earlier):
             continue
@@ -68,7 +70,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
 
 def _sleeps(run: Run) -> np.ndarray:
     """A sleep is never the model's own work, even inside its forward pass."""
-    asleep = run.stacks.where(lambda node: (s := run.stacks.statement(node)) and "time.sleep" in s.calls)
+    asleep = run.stacks.running(lambda statement: "time.sleep" in statement.calls)
     return asleep & (run.roles.role != roles.INPUT)
 
 
@@ -90,6 +92,10 @@ def _whole_job(run: Run, line: Line, outside: np.ndarray) -> np.ndarray:
             break
         nodes |= family
     return nodes & outside
+
+
+def _in_feedback(run: Run, line: Line) -> bool:
+    return bool(run.roles.feedback[np.argmax(run.true * run.stacks.on_line(line))])
 
 
 def _is_the_loop(run: Run, line: Line) -> bool:
@@ -135,18 +141,19 @@ def _describe(run: Run, line: Line, nodes: np.ndarray, seconds: float, rounds: f
     callers = run.stacks.nodes[node].lines[-2:-1]
     if callers and not _is_the_loop(run, run.stacks.line(callers[0]) or line):
         evidence += f" It is reached from {common.quote(run.stacks.place(callers[0]))}."
-    saving = (run.stacks.tagged(fmt.SAVE_TAG) & nodes).any() and run.true[
-        run.stacks.tagged(fmt.SAVE_TAG)
-    ].sum() > seconds / 2
+    saving = run.true[run.stacks.tagged(fmt.SAVE_TAG) & nodes].sum() > seconds / 2
     fix = f"{'Save' if saving else 'Do this'} less often, or move it to a background thread."
-    if rounds > 20 * steps:
+    if _in_feedback(run, line):
+        fix = "It takes the model's output and makes its next input, so it cannot be left out. Make it cheaper."
+    elif rounds > 20 * steps and seconds / rounds < SHORT_ROUND_S:
         fix = "Replace the Python loop by one tensor or numpy operation, or do this less often."
     elif common.framework(run) == "lightning":
         fix += " In Lightning, see `log_every_n_steps` and ModelCheckpoint's `every_n_train_steps`."
     elif common.framework(run) == "trainer":
         fix += " In TrainingArguments, see `logging_steps` and `save_steps`."
     title = "Saving takes time from training" if saving else "Work outside the model takes time from training"
-    return Finding(KIND, level, title, evidence, fix, run.place(line), None, seconds, seconds, nodes)
+    saves = None if _in_feedback(run, line) else seconds
+    return Finding(KIND, level, title, evidence, fix, run.place(line), None, seconds, saves, nodes)
 
 
 def in_trace(profile: Profile, earlier: Sequence[Finding]) -> Iterator[Finding]:

@@ -140,6 +140,8 @@ def _fix(run: Run, loader: Note | None, has_cause: bool, fetch_s: float) -> str:
     needed = math.ceil((fetch_s + compute_s * bool(workers)) * max(workers, 1) / compute_s) + 1
     waits = _mostly_waits(run, workers)
     wanted = min(needed, max(16, 2 * workers) if waits else max(cores - 1, 1))
+    if cores < 2 and not waits:
+        return "Workers would not help, since there is only one core. Make loading cheaper, or cache it."
     if wanted <= workers:
         return f"{count(workers, 'worker')} already use the {count(cores, 'core')}. Make loading cheaper, or cache it."
     why = "loading mostly waits, so workers need no free cores" if waits else f"there are {count(cores, 'core')}"

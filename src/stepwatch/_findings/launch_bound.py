@@ -31,6 +31,7 @@ model can be faster on the CPU. The saving is an upper bound: it assumes that th
 
 MANY_ROUNDS = 12
 TINY_S = 60e-6
+LONG_WAIT_S = 1e-3  # a line that queues large work and waits for it also leaves the queue empty
 LARGER = (
     'Use a larger batch, or `torch.compile(model, mode="reduce-overhead")`. '
     "A very small model may be faster on the CPU."
@@ -49,9 +50,11 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     timeline, intervals = run.timeline, run.steady_intervals
     intervals = intervals[compute[timeline.node[intervals]]]
     starved = intervals[(timeline.lag[intervals] < NO_LAG_S) & (timeline.lag[intervals + 1] < NO_LAG_S)]
+    blocks = run.stacks.running(lambda statement: statement.blocks)
+    starved = starved[~blocks[timeline.node[starved]] | (timeline.host[starved] < LONG_WAIT_S)]
     share = timeline.true[starved].sum() / max(timeline.true[intervals].sum(), 1e-12)
     cost = float(share * run.true[compute].sum())
-    # Lines also end with an empty queue if they wait for it, or if their work is on another stream.
+    # Lines also end with an empty queue if they wait inside a library, or if their work is on another stream.
     if share < 0.6 or cost < 0.25 * run.past_startup_s or (run.utilisation or 0) > 70:
         return
     if run.utilisation is None and (run.notes["side_stream"] or run.settings.get("device") is None and not looped):
@@ -81,9 +84,7 @@ def _tensor_loops(run: Run) -> np.ndarray:
     """In a script with no model, any line that calls nothing but torch may be the computation."""
     if run.roles.compute.any():
         return np.zeros(len(run.stacks), bool)
-    plain = run.stacks.where(
-        lambda node: (s := run.stacks.statement(node)) and s.packages <= {"torch"} and not s.blocks
-    )
+    plain = run.stacks.running(lambda statement: statement.packages <= {"torch"} and not statement.blocks)
     return plain & ~run.fetching & ~run.stacks.tagged(fmt.IMPORT_TAG)
 
 

@@ -81,7 +81,8 @@ def _describe(run: Run, where: str, grown: float, rate: float, full_s: float | N
         bounded = run.steps.signal == "loader" or (tensors.place and _in_fetch(run, tensors.place.line))
         level, place = PROBLEM if threatens and not bounded else NOTE, tensors.place
     else:
-        longest = max((v for v in variables if v.place and v.measure != "hooks"), key=lambda v: v.last, default=None)
+        suspects = [v for v in variables if v.place and v.measure != "hooks" and not v.of_numbers]
+        longest = max(suspects, key=lambda v: v.last, default=None)
         evidence += (
             f" `{longest.name}` grows with it." if longest else " No variable of yours was seen to grow with it."
         )

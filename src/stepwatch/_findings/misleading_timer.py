@@ -35,8 +35,7 @@ SYNC_FIX = "Use `with stepwatch.timer(...)`, or call `torch.cuda.synchronize()` 
 def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     found = [finding for timer in find_timers(run) if (finding := _judge(run, timer))]
     found.sort(key=lambda finding: -(finding.cost_s or 0))
-    if len(found) > 1:
-        others = sorted({finding.place.line for finding in found[1:] if finding.place})
+    if others := sorted({finding.place.line for finding in found if finding.place and finding.place != found[0].place}):
         found[0].evidence += f" Other timers are out too: see line {', '.join(map(str, others))}."
     yield from found[:1]
 

@@ -74,9 +74,10 @@ def _sparing_the_job() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not isinstance(_session, Recording) or active():  # or it has warned already
-            warn(f"cannot record this process ({type(error).__name__}: {error}). The job goes on without it.")
+        warned = isinstance(_session, Recording) and not active()
         _drop()
+        if not warned:
+            warn(f"cannot record this process ({type(error).__name__}: {error}). The job goes on without it.")
 
 
 def _drop() -> None:

@@ -108,6 +108,13 @@ class Recorder:
         cost = min(perf_counter_ns() - now, fmt.MAX_MARK_NS)
         self._marks += (now, node << fmt.NODE_SHIFT | windows.traced | kind, unseen_ns << 32 | _rounded(cost))
 
+    def resume_lines(self, frame: FrameType | None) -> None:
+        now = perf_counter_ns()
+        self.on_leave_brief()
+        self.windows.open(frame)
+        if self.windows.traced:
+            self.line(now, self.stacks.node(frame), fmt.RESUME, 0)
+
     def go_brief(self, step_ns: int) -> bool:
         """Turn the last mark into a brief one, unless lines are being marked."""
         self.sampler.usual_step_ns = step_ns
@@ -225,11 +232,7 @@ class Recorder:
             if perf_counter_ns() >= self.idle_at:
                 self.on_idle(frame)
             if not self.windows.traced:
-                now = perf_counter_ns()
-                self.on_leave_brief()
-                self.windows.open(frame)
-                if self.windows.traced:
-                    self.line(now, self.stacks.node(frame), fmt.RESUME, 0)
+                self.resume_lines(frame)
         except Exception as error:
             self.fail(error)
 

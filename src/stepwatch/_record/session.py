@@ -56,6 +56,7 @@ class Recording(Session):
         self._updating: tuple[int, int] | None = None  # the optimizer's id, and the node
         self._nested = False  # one optimizer wraps another
         self._fetches_in_a_row = 0
+        self._backward_nodes: set[int] = set()
         self._graphs: dict[int, int] = {}  # CUDA graphs that hold an update, with the optimizer's number
         self._idle_gap = IDLE_SURVEY_NS
 
@@ -130,7 +131,9 @@ class Recording(Session):
     @_guarded()
     def end_backward(self, frame: FrameType | None, node: int) -> None:
         self._mark(fmt.BACKWARD_END, 0, frame, node)
-        if self.steps.counted_by == BY_BACKWARD and not self._inspector.optimizers:
+        self._backward_nodes.add(node)
+        # Brief marks could not tell a gradient penalty's pass from the one that ends the step.
+        if self.steps.counted_by == BY_BACKWARD and not self._inspector.optimizers and len(self._backward_nodes) == 1:
             self._step_ended(fmt.BACKWARD_END, {fmt.BACKWARD_END: mark_code(fmt.BACKWARD_END, 0, node)})
 
     @_guarded(any_thread=True)
@@ -218,6 +221,9 @@ class Recording(Session):
         if self.recorder.options.role == "main" and inspector.wants(event, args[0] if args else None):
             self._changed()
             inspector.look(lambda: getattr(inspector, event)(frame, *args, **kwargs))
+        # The first optimizer imports the compiler, which keeps its frame alive, and so hides its return.
+        if event == "optimizer_made" and self.recorder.lines.interrupted and get_ident() == self.recorder.thread:
+            self.recorder.resume_lines(frame)
 
     def _changed(self, familiar: bool = False) -> None:
         self._in_full()

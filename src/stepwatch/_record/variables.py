@@ -17,6 +17,7 @@ MAX_ENTRIES = 500
 MAX_DEPTH = 4
 MAX_ITEMS = 12  # containers up to this size are opened
 MAX_SUBMODULES = 2000
+NUMBER_BYTES = 32  # a float, and the pointer to it
 CONTAINERS = (list, tuple, dict, set, deque, OrderedDict, defaultdict)
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 OPTIMIZED = 1  # the code flag of a function, whose locals live outside any dict
@@ -143,6 +144,8 @@ class Survey:
             held = [part for part in parts if tensors.is_plain(self._torch, part)]
             entry["holds_graph"] = any(part.grad_fn is not None for part in held)
             entry["item_bytes"] = sum(part.numel() * part.element_size() for part in held)
+            if parts and all(type(part) is float or type(part) is int for part in parts):
+                entry.update(item_bytes=NUMBER_BYTES * len(parts), numbers=True)
             if len(items) > MAX_ITEMS and type(items) is list:
                 first = items[0][0] if type(items[0]) in (list, tuple) and items[0] else items[0]
                 if tensors.is_plain(self._torch, first) and not first.requires_grad:

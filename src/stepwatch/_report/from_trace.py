@@ -1,4 +1,4 @@
-"""The report of a profiler trace, and of an nvidia-smi log."""
+"""The report of a profiler trace."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from stepwatch import _model as model
 from stepwatch._analyse.steady import find_steady
 from stepwatch._analyse.trace import operators
 from stepwatch._analyse.trace.profile import Profile
-from stepwatch._read.smi import GpuLog
 from stepwatch._read.trace import KERNEL
 from stepwatch._report import trace_lanes, verdict
 from stepwatch._words import count, duration, percent
@@ -113,36 +112,3 @@ def _lacks(profile: Profile) -> list[str]:
             "so their gaps are not blamed on the host."
         )
     return found
-
-
-def of_log(log: GpuLog) -> model.Report:
-    report = model.Report(source="gpu-log", name=log.name, notices=log.notices)
-    times = [reading.seconds for reading in log.readings]
-    timed = None not in times and bool(np.all(np.diff(np.array(times, float)) > -1))
-    groups: dict[str, list[int]] = {}
-    for index, reading in enumerate(log.readings):
-        groups.setdefault(reading.gpu, []).append(index)
-    for name, indexes in list(groups.items())[:64]:
-        at = np.array([times[i] - times[0] for i in indexes]) if timed else np.arange(len(indexes))  # type: ignore[operator]
-        percents = np.array([log.readings[i].percent for i in indexes], float)
-        megabytes = np.array([log.readings[i].megabytes for i in indexes], float)
-        known = percents[~np.isnan(percents)]
-        report.gpus.append(
-            model.Gpu(
-                name,
-                len(known),
-                float(known.mean()) if len(known) else None,
-                int((known == 0).sum()),
-                float(known.max()) if len(known) else None,
-            )
-        )
-        for title, values in ((f"GPU {name}: utilisation (%)", percents), (f"GPU {name}: memory (MiB)", megabytes)):
-            if not np.isnan(values).all():
-                report._detail.series[title] = (at[~np.isnan(values)], values[~np.isnan(values)])
-    report.wall_s = times[-1] - times[0] or None if timed else None  # type: ignore[operator]
-    if not timed:
-        report.notices.append("The log has no usable times, so readings are shown in their order.")
-    means = [gpu.mean_pct for gpu in report.gpus if gpu.mean_pct is not None]
-    report.device.utilisation_pct = float(np.mean(means)) if means else None
-    report.verdict = verdict.of_utilisation(report.gpus)
-    return report

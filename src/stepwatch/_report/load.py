@@ -22,7 +22,7 @@ from stepwatch._read.nsight import read_nsight
 from stepwatch._read.recording import Recording, read_recording, recordings_in
 from stepwatch._read.smi import read_log
 from stepwatch._read.trace import Trace
-from stepwatch._report import from_ranks, from_run, from_trace
+from stepwatch._report import from_log, from_ranks, from_run, from_trace
 from stepwatch._words import count
 
 PARALLEL_BYTES = 8 << 20
@@ -41,7 +41,7 @@ def load(paths: Sequence[Path], advance: Advance = lambda share: None) -> Report
     elif files.TEXT in kinds:
         if len(found) > 1:
             raise InputError("give one nvidia-smi log at a time.")
-        report = from_trace.of_log(read_log(next(iter(found))))
+        report = from_log.build(read_log(next(iter(found))))
     else:
         report = _of_traces(list(found), advance)
     report.notices += notices

@@ -58,15 +58,11 @@ def summary(run: Run) -> str | None:
         (speed, f"their steps were {'faster' if speed > 0 else 'slower'}"),
         (warmup, "of warm-up"),
     ]
-    reasons = [
-        f"{duration(s if gap > 0 else -s)} because {why}"
-        for s, why in sorted(parts, key=lambda p: -abs(p[0]))
-        if abs(s) > 0.05 * abs(gap)
-    ]
-    text = (
-        f"The later trials took {duration(abs(gap))} {'less' if gap > 0 else 'more'} than the first: "
-        f"{listing(reasons)}."
-    )
+    large = [(s, why) for s, why in sorted(parts, key=lambda part: -abs(part[0])) if abs(s) > 0.05 * abs(gap)]
+    reasons = [f"{duration(abs(s))} because {why}" for s, why in large if s * gap > 0]
+    against = [f"{duration(abs(s))} because {why}" for s, why in large if s * gap < 0]
+    text = f"The later trials took {duration(abs(gap))} {'less' if gap > 0 else 'more'} than the first: "
+    text += listing(reasons) + (f", offset by {listing(against)}." if against else ".")
     return text + (" Warm-up cannot explain the difference." if gap > 0 and warmup < gap / 2 else "")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from stepwatch._analyse import roles
 from stepwatch._analyse.growth import split_path
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.trials import Trial, alike, drawn_afresh
@@ -153,7 +154,8 @@ def _compare_weights(run: Run, before: Trial, trial: Trial) -> tuple[int, int]:
         if not values or not began or not reached:
             reset += bool(values) and serial not in earlier[0]["prints"] and _is_new(run, int(serial), before)
             continue
-        similar = alike(values, reached)
+        # Pruning sets some weights to zero, and keeps the others.
+        similar = alike(values, [old if new else 0.0 for old, new in zip(reached, values, strict=False)])
         carried += bool(values != began and similar)
         reset += bool((values == began and began != reached) or not similar)
     return carried, reset
@@ -196,4 +198,4 @@ def _evaluated_first(run: Run, calls: list[Note]) -> bool:
     again = any(
         note["t"] > calls[-1]["t"] and run.stacks.line(note["node"]) == line for note in run.notes["eval"] if line
     )
-    return again and run.phases["evaluation_s"] > 0
+    return again and (run.phases["evaluation_s"] > 0 or roles.EVALUATION in run.roles.role)
