@@ -6,10 +6,14 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
 import pytest
+import warm
+
+from stepwatch import load
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
@@ -19,7 +23,11 @@ STEPWATCH = [sys.executable, "-m", "stepwatch"]
 PYTHONS = [sys.executable, *filter(None, os.environ.get("OTHER_PYTHONS", "").split(os.pathsep))]
 every_python = pytest.mark.parametrize("python", PYTHONS, ids=lambda python: Path(python).parent.parent.name)
 
+# Collections during torch's import and at exit would take a third of each short script's time.
 PRELUDE = """\
+import atexit, gc
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
 import time, torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -81,6 +89,16 @@ class Workspace:
         assert done.returncode == 0 and "stepwatch: " not in done.stderr, done.stderr
         self.output = done
         return self.read()
+
+    def diagnose(self, source, device="cpu"):
+        """Like `report`, without the wait for torch's import."""
+        if sys.platform != "linux":
+            return self.report(source, device=device)
+        self.write(source)
+        out = Path(tempfile.mkdtemp(dir=self.folder))
+        self.output = done = warm.record(self.folder, out, gpu_prefix(device), self.environment(device))
+        assert done.returncode == 0 and "stepwatch: " not in done.stderr, done.stderr
+        return load(out).to_dict()
 
     def line(self, text):
         return next(number for number, line in enumerate(self.source.splitlines(), 1) if text in line)

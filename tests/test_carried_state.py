@@ -112,6 +112,11 @@ for trial in range(3):
         "model.eval()",
         "Dropout",
     ),
+    "eval mode from a first validation": (
+        "model = build()\noptimizer = sgd(model)\nfor _ in range(4):\n    model.eval()\n    with torch.no_grad():\n        model(x)\n    epoch(model, optimizer)",
+        "model.eval()",
+        "From step 1 on",
+    ),
     "a generator": (
         """
 model = build()
@@ -192,6 +197,14 @@ for _ in range(3):
     head = build()
     epoch(nn.Sequential(backbone, head), sgd(head))
 """,
+    "pruning in rounds": """
+model = build()
+for _ in range(3):
+    optimizer = sgd(model)
+    for _ in range(3): epoch(model, optimizer)
+    weight = model[0].weight.data
+    weight *= weight.abs() > weight.abs().quantile(0.8)
+""",
     "staged fine-tuning": """
 model = build()
 for layer, lr in ((2, 0.01), (0, 0.001)):
@@ -204,7 +217,7 @@ for layer, lr in ((2, 0.01), (0, 0.001)):
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault(space, name):
     source, text, says = FAULTS[name]
-    report = space.report(SETUP + source)
+    report = space.diagnose(SETUP + source)
     found = finding(report, "carried-state")
     assert problems(report).count("carried-state") == 1, report["findings"]
     assert text in found["place"]["code"] and says in found["evidence"]
@@ -212,11 +225,11 @@ def test_fault(space, name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_not_a_fault(space, name):
-    assert "carried-state" not in problems(space.report(SETUP + HEALTHY[name]))
+    assert "carried-state" not in problems(space.diagnose(SETUP + HEALTHY[name]))
 
 
 def test_trials_are_split_and_their_difference_explained(space):
-    report = space.report(SETUP + FAULTS["a stopper passed to a function"][0])
+    report = space.diagnose(SETUP + FAULTS["a stopper passed to a function"][0])
     assert [(trial["steps"], trial["parameters"]) for trial in report["trials"]] == [
         (240, 2177),
         (30, 2211),
@@ -241,5 +254,5 @@ trap.inner = trap
 model = build()
 epoch(model, sgd(model))
 """
-    space.report(SETUP + source)
+    space.diagnose(SETUP + source)
     assert space.output.stdout == ""

@@ -92,29 +92,31 @@ def test_another_librarys_capture_survives(space):
     source = """
         import ctypes
         runtime, stream, graph = ctypes.CDLL(None), ctypes.c_void_p(), ctypes.c_void_p()
+        torch.cuda.synchronize()
         torch.cuda._sleep(1)
         for non_blocking in (0, 1):
             runtime.cudaStreamCreateWithFlags(ctypes.byref(stream), non_blocking)
             runtime.cudaStreamBeginCapture(stream, 0)
             time.sleep(0.4)  # long enough for the events to be due for reading
             print(runtime.cudaStreamEndCapture(stream, ctypes.byref(graph)))
-        torch.cuda._sleep(50_000_000)
+        for _ in range(5):
+            torch.cuda._sleep(50_000_000)
     """
-    report = space.report(source, device="simulator")
-    assert space.output.stdout == "0\n0\n" and space.row(report, "50_000_000")["true_s"] == approx(0.05, rel=0.1)
+    report = space.diagnose(source, "simulator")
+    assert space.output.stdout == "0\n0\n" and space.row(report, "50_000_000")["true_s"] == approx(0.25, rel=0.1)
 
 
 def test_a_kernels_error_is_left_to_the_script(space):
     source = """
         def fail(*args): raise RuntimeError("CUDA error: device-side assert triggered")
         torch._C._cuda_memoryStats = fail  # as under a plugged-in allocator
+        torch.cuda.synchronize()
         for _ in range(20):
             torch.cuda._sleep(10_000_000)
             time.sleep(0.02)
-        import atexit
-        atexit.register(setattr, torch.cuda.Event, "query", fail)
+        torch.cuda.Event.query = torch.cuda.Event.record = fail
     """
-    report = space.report(source, device="simulator")
+    report = space.diagnose(source, "simulator")
     assert report["device"]["peak_bytes"] is None and "device-side assert" in report["notices"][0]
     assert space.row(report, "time.sleep")["host_s"] > 0.3
 
@@ -127,7 +129,7 @@ for p in model.parameters():
 for _ in range(20):
     model(x).mean().backward()
 """
-    report = space.report(MODEL + source, device="gpu")
+    report = space.diagnose(MODEL + source, "gpu")
     assert (report["steps"], report["notices"]) == (20, []) and space.row(report, "backward")["true_s"] > 0.3
 
 
@@ -140,7 +142,7 @@ def test_other_accelerators_are_timed_by_generic_events(space):
         for _ in range(20):
             torch.cuda._sleep(10_000_000)
     """
-    assert space.row(space.report(source, device="simulator"), "10_000_000")["true_s"] == approx(0.2, rel=0.05)
+    assert space.row(space.diagnose(source, "simulator"), "10_000_000")["true_s"] == approx(0.2, rel=0.05)
 
 
 def test_a_failing_nvml_is_null_and_throttling_is_stated(space):
@@ -190,23 +192,42 @@ NEAR_MISSES = {
     "            total = sum(model(x).sum() for _ in range(9))\n        print(total.item())",
     "a time limit": "model(x).mean().backward()\n    optimizer.step()\n    if not step:\n        began = time.time()\n"
     "    if time.time() - began > 3600:\n        break",
+    "the time so far": "loss = model(x).mean()\n    loss.backward()\n    optimizer.step()\n    if step % 7 == 0:\n        print(time.time() - start)\n        loss.item()",
+    "a line that waits for its own work": "with torch.no_grad():\n        model(x).sum().item()",
     "a small upload": "y = big[:1].to('cuda')\n    model(x).mean().backward()\n    optimizer.step()",
     "logging that the GPU hides": "model(x).mean().backward()\n    optimizer.step()\n    time.sleep(0.008)",
 }
-LOOP = MODEL + "big, small, kept = torch.ones(8192, 4096), nn.Linear(64, 1).cuda(), []\nfor step in range(70):\n    "
+LOOP = (
+    MODEL
+    + "big, small, kept = torch.ones(8192, 4096), nn.Linear(64, 1).cuda(), []\nstart = time.time()\nfor step in range(70):\n    "
+)
 
 
 @pytest.mark.parametrize("kind", FAULTS)
 def test_faults_on_the_gpu(space, kind):
     body, text = FAULTS[kind]
-    report = space.report(LOOP + body, device="simulator")
+    report = space.diagnose(LOOP + body, "simulator")
     assert kind in problems(report), report["findings"]
     assert finding(report, kind)["place"]["line"] == space.line(text)
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_misses_on_the_gpu(space, name):
-    assert problems(space.report(LOOP + NEAR_MISSES[name], device="simulator")) == []
+    assert problems(space.diagnose(LOOP + NEAR_MISSES[name], "simulator")) == []
+
+
+def test_a_timing_function_is_judged_for_each_caller(space):
+    source = """
+def timed(work):
+    began = time.time()
+    work()
+    return time.time() - began
+for _ in range(10):
+    timed(lambda: model(x))
+    torch.cuda.synchronize()
+    timed(lambda: time.sleep(0.08))
+"""
+    assert "misleading-timer" in problems(space.diagnose(MODEL + source, "simulator"))
 
 
 def test_blocking_launches_are_a_debug_mode(space):
@@ -225,13 +246,13 @@ def test_cudnn_tuning_with_changing_shapes(space, width, expected):
             model(x).mean().backward()
             optimizer.step()
     """
-    assert problems(space.report(source, device="simulator")) == expected
+    assert problems(space.diagnose(source, "simulator")) == expected
 
 
 @pytest.mark.parametrize("width, expected", [(2048, ["unused-device"]), (8, [])])
 def test_a_model_left_on_the_cpu(space, width, expected):
     source = f"model = nn.Linear({width}, {width})\nfor _ in range(12):\n    model(torch.ones(256, {width})).sum().backward()"
-    assert problems(space.report(source, device="gpu")) == expected
+    assert problems(space.diagnose(source, "gpu")) == expected
 
 
 def test_the_self_check_passes_and_can_fail(space):
@@ -263,5 +284,5 @@ for _ in range(25):
     graph.replay()
     torch.empty(10**8, device="cuda")
 """
-    report = space.report(MODEL + source, device="gpu")
+    report = space.diagnose(MODEL + source, "gpu")
     assert report["steps"] == 25 and report["device"]["peak_bytes"] > 4 * 10**8

@@ -22,6 +22,7 @@ def job():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with torch.autograd.set_detect_anomaly(True):
         model.load_state_dict(model.state_dict())
+    list(DataLoader([]))
     for epoch in range(2):
         for x in DataLoader(torch.ones(20, 8)):
             model.train()(x).sum().backward()

@@ -6,7 +6,7 @@ from harness import finding, problems
 from stepwatch._read.recording import read_recording
 
 SETUP = """
-import gc, json
+import json
 def build():
     return nn.Sequential(nn.Linear(256, 1024), nn.Dropout(0.1), nn.Linear(1024, 1))
 model = build()
@@ -33,7 +33,7 @@ CASES = {
         SLOW_DATA
         + "COUNT, PAUSE = 80, 0.04\nfor batch in DataLoader(Data(), batch_size=None, num_workers=1):\n    step(batch)",
         "for batch",
-        ("80, 0.04", "400, 0.0"),
+        ("80, 0.04", "150, 0.0"),
     ),
     "a function that loads": (
         "input-wait",
@@ -103,7 +103,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_hit(space, name):
     kind, source, text, _ = CASES[name]
-    report = space.report(SETUP + source)
+    report = space.diagnose(SETUP + source)
     assert problems(report) == [kind], report["findings"]
     assert text in finding(report, kind)["place"]["code"]
     assert sum(found["saves_s"] or 0 for found in report["findings"]) < report["wall_s"]
@@ -112,11 +112,47 @@ def test_hit(space, name):
 @pytest.mark.parametrize("name", CASES)
 def test_near_miss(space, name):
     kind, source, _, (old, new) = CASES[name]
-    assert old in source and kind not in problems(space.report(SETUP + source.replace(old, new)))
+    assert old in source and kind not in problems(space.diagnose(SETUP + source.replace(old, new)))
+
+
+HEALTHY = {
+    "an environment that the model acts in": """
+def simulate(state, action):
+    time.sleep(0.005)
+    return state
+state = x
+for i in range(60):
+    action = model(state).argmax().item()
+    state = simulate(state, action)
+    step(state)
+""",
+    "a generator that runs a teacher": """
+teacher = nn.Sequential(nn.Linear(256, 4096), nn.Linear(4096, 256)).requires_grad_(False)
+def batches():
+    for i in range(40):
+        yield teacher(x)
+for batch in batches():
+    step(batch)
+""",
+    "a list of losses beside a buffer that fills": """
+import numpy
+buffer, losses = numpy.zeros((300, 1 << 18), "float32"), []
+for i in range(300):
+    buffer[i, ::1024] = 1
+    losses.append(step().item())
+""",
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy(space, name):
+    report = space.diagnose(SETUP + HEALTHY[name])
+    assert not {"input-wait", "memory-growth"} & set(problems(report))
+    assert "environment" not in name or finding(report, "host-work")["severity"] == "note"
 
 
 def test_the_slow_line_inside_a_worker_is_named(space):
-    cause = finding(space.report(SETUP + CASES["too few workers"][1]), "input-wait")["cause"]
+    cause = finding(space.diagnose(SETUP + CASES["too few workers"][1]), "input-wait")["cause"]
     assert cause["code"] == "time.sleep(PAUSE)"
 
 

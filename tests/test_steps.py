@@ -49,6 +49,12 @@ for epoch in range(2):
         2,
     ),
     "no optimizer": ("for _ in range(3000):\n    model(torch.ones(4)).sum().backward()", 3000, None),
+    "a gradient penalty": (
+        "x = torch.ones(4, requires_grad=True)\ndel optimizer\nfor _ in range(1500):\n"
+        "    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)\n    slope.sum().backward()",
+        1500,
+        None,
+    ),
     "inference": ("with torch.no_grad():\n    for x in DataLoader(torch.ones(2000, 4)):\n        model(x)", 2000, 1),
     "no hook": (
         "with torch.no_grad():\n    for _ in range(30):\n        model(torch.ones(4))\n        time.sleep(0.02)",
@@ -81,7 +87,7 @@ thread.join()
 @pytest.mark.parametrize("style", LOOPS)
 def test_steps_are_counted_exactly(space, style):
     loop, steps, epochs = LOOPS[style]
-    report = space.report(SETUP + loop)
+    report = space.diagnose(SETUP + loop)
     assert (report["steps"], report["epochs"]) == (steps, epochs)
     assert sum(report["phases"].values()) == approx(report["wall_s"])
 

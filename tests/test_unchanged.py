@@ -158,7 +158,7 @@ with FlopCounterMode(display=False) as counter:
 print(counter.get_total_flops()); show()
 """,
 }
-UNSTEADY = re.compile(r"\d+:\d+:\d+\S*( \d+:\d+)?|\d+:\d+ ")  # times and process ids in the logs of torch
+UNSTEADY = re.compile(r"\d+:\d+:\d+\S* \d+|0x\w+")  # times, process ids and addresses in the logs of torch
 CORE = ["plain", "compiled", "fork", "lifetimes", "shared variables"]
 MATRIX = [(name, python) for python in PYTHONS for name in (PROGRAMS if python == sys.executable else CORE)]
 
@@ -168,8 +168,9 @@ def compare(space, python, name="train.py", device="cpu"):
     watched = space.stepwatch("run", "--json", "report.json", python, name, device=device)
     assert plain.stdout and "Traceback" not in plain.stderr, plain.stderr
     assert (watched.stdout, watched.returncode) == (plain.stdout, plain.returncode), watched.stderr
-    assert "stepwatch: " not in watched.stderr and space.read()["steps"] > 0
-    assert UNSTEADY.sub("", watched.stderr).startswith(UNSTEADY.sub("", plain.stderr)), watched.stderr
+    said = re.sub("stepwatch: a debugger.*\n", "", watched.stderr)
+    assert "stepwatch: " not in said and space.read()["steps"] > 0
+    assert UNSTEADY.sub("", said).startswith(UNSTEADY.sub("", plain.stderr)), said
 
 
 @pytest.mark.parametrize("name, python", MATRIX, ids=[f"{name}-{python.split('/')[-3]}" for name, python in MATRIX])

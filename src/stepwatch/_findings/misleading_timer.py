@@ -59,7 +59,9 @@ def _judge(run: Run, timer: Timer) -> Finding | None:
         return Finding(KIND, PROBLEM, title, evidence, SYNC_FIX, place, cause, float(error.sum()))
     holds_steps = np.diff(np.searchsorted(run.steps.ends, [timer.begins[0], timer.ends[0]]))[0] > 1
     stands_out = len(shown) == 1 or shown[0] > 2.5 * np.median(shown[1:])
-    if first_use < max(WRONG * shown.sum(), 15e-3) or holds_steps or not stands_out:
+    readings = run.costs.hits.sum(0)[timeline.site[timer.begins[0]]]  # with those that were not marked
+    total = shown.sum() + max(readings - len(shown), 0) * np.median(shown[later])
+    if first_use < max(WRONG * total, 15e-3) or holds_steps or not stands_out:
         return None
     # A timer that runs once may be there to time the set-up.
     level = PROBLEM if len(shown) > 1 or _repeated_elsewhere(run, timer) else NOTE
