@@ -18,6 +18,7 @@ EVENTS = b"E"  # host time of a mark, time on the device's clock
 SAMPLES = b"S"  # host time, node, library function (0: none)
 COLUMNS = {MARKS: 3, EVENTS: 2, SAMPLES: 3}
 MAX_MARK_NS = 250_000  # a longer mark was waiting for a full launch queue, or for a core: no cost of stepwatch's
+AFTER_WINDOW_NS = 1_000_000  # measured loss to cold caches once lines have been marked, which no mark encloses
 
 # A mark's code is node << NODE_SHIFT | owner << OWNER_SHIFT | BRIEF | TRACED | kind.
 KIND_MASK = 15

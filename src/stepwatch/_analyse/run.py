@@ -15,15 +15,13 @@ from stepwatch._analyse.source import Statement
 from stepwatch._analyse.stacks import Line, Stacks
 from stepwatch._analyse.steady import Steady, find_steady
 from stepwatch._analyse.steps import AFTER, EVALUATION, LOOP, STARTUP, find_steps
-from stepwatch._analyse.timeline import Timeline
+from stepwatch._analyse.timeline import NO_LAG_S, Timeline
 from stepwatch._analyse.trace.windows import join_windows
 from stepwatch._analyse.trials import Trial, find_trials
 from stepwatch._analyse.waits import Wait, find_waits
 from stepwatch._model import Place
 from stepwatch._nvml import throttle_names
 from stepwatch._read.recording import Note, Recording
-
-SAMPLER_FELT = 0.8  # the share of the sampler's time in which it holds the script up
 
 
 class Run:
@@ -138,7 +136,9 @@ class Run:
         at, sampler_ns = self.usage("own_ns", in_loop=False)
         sampler_s = np.diff(np.interp([begin_s, end_s], [0, *at], [0, *sampler_ns]))[0] * 1e-9
         marks = slice(*np.searchsorted(self.timeline.at, [begin_s, end_s]))
-        return float(self.timeline.felt[marks].sum() + SAMPLER_FELT * sampler_s)
+        traced, keeps_up = self.timeline.traced[marks], self.timeline.lag[marks] < NO_LAG_S
+        windows_s = (traced[:-1] & ~traced[1:] & keeps_up[1:]).sum() * fmt.AFTER_WINDOW_NS * 1e-9
+        return float(self.timeline.felt[marks].sum() + windows_s + sampler_s)
 
     @cached_property
     def worker_batch_s(self) -> float | None:

@@ -12,7 +12,7 @@ from stepwatch._analyse.stacks import Stacks
 from stepwatch._read.recording import Recording
 
 NO_LAG_S = 200e-6  # below this, the queue counts as empty
-BRIEF_STEP_S = 9e-6  # measured cost of the hooks in a step with one brief mark
+BRIEF_STEP_S = 11e-6  # measured cost of a step with one brief mark
 
 
 class Timeline:

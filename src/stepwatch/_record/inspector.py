@@ -24,6 +24,7 @@ CHECK_GAP_NS = 2_000_000_000
 LONGEST_CHECK_GAP_NS = 60_000_000_000
 REPEATS = {"pass_begun": 6, "eval_called": 4}  # looked at so often in each trial, and then ever more rarely
 SURVEY_GAP_NS = 15_000_000
+MANY_STEPS = 256
 MAX_GRAPH_NODES = 4000
 MAX_PRINTS = 16
 MAX_OPTIMIZERS = 5000
@@ -179,7 +180,8 @@ class Inspector:
 
     def step_survey(self, frame: FrameType | None, steps: int, optimizer: Any = None) -> None:
         """Called at ever longer intervals, so that the cost fades while growth still shows."""
-        self._trial_steps = max(2 * self._trial_steps, 2)
+        quick = self._trial_steps >= MANY_STEPS and perf_counter_ns() - self._surveyed_at < CHECK_GAP_NS
+        self._trial_steps = max((4 if quick else 2) * self._trial_steps, 2)
         self.survey_at_step = steps + self._trial_steps
         if perf_counter_ns() - self._surveyed_at > SURVEY_GAP_NS and self.survey(frame, "step"):
             if optimizer is not None:
@@ -243,7 +245,7 @@ class Inspector:
 
     def _end_round(self) -> None:
         now = perf_counter_ns()
-        gap = min(max(CHECK_GAP_NS, (now - self._trial_began) // 2), LONGEST_CHECK_GAP_NS)
+        gap = min(max(CHECK_GAP_NS, now - self._trial_began), LONGEST_CHECK_GAP_NS)
         self.check_at = max(now + gap, self._budget.when(now, RESERVE_NS / 2))
         self._leaves, self._checked, self._walks, self._graph_whole = {}, set(), 0, True
 

@@ -23,7 +23,7 @@ from stepwatch._record.stacks import Stacks
 from stepwatch._record.windows import STEP_ENDS, Windows
 from stepwatch._record.writer import Writer, warn
 
-HOOK_ENTRY_NS = 10_000  # measured cost of the way to a full mark and back, with cold caches
+HOOK_ENTRY_NS = 20_000  # measured cost of the way to a full mark and back, with cold caches
 EVENT_GAP_NS = 20_000_000  # between device events, apart from those at lines and at the ends of steps
 BRIEF_EVENT_GAP_NS = 250_000_000  # more, while marks are brief
 QUIET_NS = 100_000_000  # after so long without a hook, the sampler has to restart the line marks
@@ -88,12 +88,15 @@ class Recorder:
             self.sampler.loop_began(now)
             windows.review_at = 0
         if now >= windows.review_at:
+            traced = windows.traced
             windows.review(now, kind, node, frame)
+            if traced and not windows.traced:
+                windows.charge(self._felt(fmt.AFTER_WINDOW_NS))
         if not at and (now >= self._event_at or windows.traced or kind in STEP_ENDS):
             self._stamp(now)
         cost, entry = min(perf_counter_ns() - now, fmt.MAX_MARK_NS), HOOK_ENTRY_NS
         if windows.traced:
-            entry *= 3  # the hook's own code is traced too
+            entry *= 2  # the hook's own code is traced too
             windows.charge(self._felt(cost + entry))
         self._marks += (at or now, mark_code(kind, owner, node) | windows.traced, entry << 32 | _rounded(cost))
         return node

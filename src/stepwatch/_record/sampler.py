@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 # Not a round number, so that it does not fall in step with a loop that sleeps.
 PERIOD_S = 0.0233
 LONGEST_PERIOD_S = 0.1013
+SMOOTH_SLOWER, SMOOTH_PERIOD_S = 5, 0.2531
+STALL_NS = 12_000_000  # longer than another process's turn on the core
+CALM_NS = 2_000_000_000
 SETUP_NS = 10_000_000_000  # the rates start to fall after this, or with the first step
 FLUSH_NS = 1_400_000_000
 USAGE_NS = 120_000_000
@@ -33,7 +36,7 @@ class Sampler:
         self._pauses = Pauses()
         self._gpu: _nvml.Gpu | None = None
         self._uuid: str | None = None
-        self._cost_ns = self._usage_at = 0
+        self._cost_ns = self._usage_at = self._marks_seen = self._stalled_at = 0
         self._holding_collector = False
         self._started = time.perf_counter_ns() + SETUP_NS
         self._go_on, self._running = _thread.allocate_lock(), _thread.allocate_lock()
@@ -85,8 +88,8 @@ class Sampler:
                     node = self._sample(now)
                     for end, length in pauses:
                         writer.note("collection", t=end, ns=length, node=node)
-                else:
-                    period = min(2 * period, LONGEST_PERIOD_S)
+                if age > 1e9 and self._runs_smoothly(now):
+                    period = min(SMOOTH_SLOWER * period, SMOOTH_PERIOD_S)
                 if now >= self._usage_at:
                     self._cost_ns = time.thread_time_ns()
                     self._usage_at = now + max(min(USAGE_NS + age // 3, USUAL_USAGE_NS), age // USAGE_READINGS)
@@ -99,6 +102,15 @@ class Sampler:
         finally:
             self._cost_ns = time.thread_time_ns()
             self._running.release()
+
+    def _runs_smoothly(self, now: int) -> bool:
+        """Whether marks are brief, and no step has stalled for some seconds."""
+        writer = self._recorder.writer
+        marks, last = writer.mark_count(), writer.last_brief_mark_at()
+        gap, self._marks_seen = writer.longest_gap_ns(marks - self._marks_seen + 1), marks
+        if last and max(gap or 0, now - last) > max(STALL_NS, 2 * self.usual_step_ns):
+            self._stalled_at = now
+        return bool(last) and now - self._stalled_at > CALM_NS
 
     def _read_gpu(self) -> dict[str, int | None]:
         """Only in this thread: NVML can take seconds to start, and hangs with a lost GPU."""

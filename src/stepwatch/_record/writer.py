@@ -6,10 +6,10 @@ import _thread
 import contextlib
 import json
 import os
-import sys
+import struct
 import time
 import zlib
-from array import array
+from operator import sub
 from typing import Any
 
 from stepwatch import _format as fmt
@@ -25,10 +25,7 @@ def encode(table: bytes, rows: list[Any]) -> bytes:
     if table == fmt.NOTES:
         raw = json.dumps(rows, separators=(",", ":"), default=lambda _: None).encode()
     else:
-        numbers = array("q", rows)
-        if sys.byteorder == "big":
-            numbers.byteswap()
-        data, width = numbers.tobytes(), 8 * fmt.COLUMNS[table]
+        data, width = struct.pack(f"<{len(rows)}q", *rows), 8 * fmt.COLUMNS[table]
         # The same byte of every row goes together, so the slowly changing ones compress to nothing.
         raw = b"".join(data[offset::width] for offset in range(width))
     payload = zlib.compress(raw, 1)
@@ -69,6 +66,11 @@ class Writer:
         """The time of the latest mark if that is a brief one, else 0."""
         last = self.marks[-3:]
         return last[0] if last and last[1] & fmt.BRIEF else 0
+
+    def longest_gap_ns(self, marks: int) -> int | None:
+        """Among the latest marks that are not yet written."""
+        times = self.marks[-3 * marks :: 3]
+        return max(map(sub, times[1:], times), default=None)
 
     def flush(self) -> None:
         if not self.wanted:
