@@ -11,11 +11,25 @@ from typing import Any
 # Bits of nvmlClocksEventReasons that mean lost speed. Idleness and chosen clocks do not.
 THROTTLE_REASONS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 
-# A child that was forked in the middle of an NVML call would inherit NVML's own lock, held for ever.
+FORK_WAIT_S = 0.2
 _in_a_call = _thread.RLock()
+_usable = True
+
+
+def _after_fork(in_child: bool) -> None:
+    global _usable
+    try:
+        _in_a_call.release()
+    except RuntimeError:  # the call did not end in time
+        _usable &= not in_child
+
+
+# A child that was forked in the middle of an NVML call would inherit NVML's own lock, held for ever.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_in_a_call.acquire, after_in_parent=_in_a_call.release, after_in_child=_in_a_call.release
+        before=lambda: _in_a_call.acquire(timeout=FORK_WAIT_S),
+        after_in_parent=lambda: _after_fork(in_child=False),
+        after_in_child=lambda: _after_fork(in_child=True),
     )
 
 
@@ -25,7 +39,7 @@ def throttle_names(mask: int | None) -> list[str]:
 
 def _attempt(*ways: Callable[[Any], Any]) -> Any:
     """The result of the first way to read something that this driver offers. Each is given the pynvml module."""
-    for read in ways:
+    for read in ways if _usable else ():
         # NVML's errors, a missing library and a missing function all mean "unavailable".
         with contextlib.suppress(Exception), _in_a_call:
             import pynvml

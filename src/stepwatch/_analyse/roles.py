@@ -113,15 +113,22 @@ def _feedback(users: list[Statement]) -> set[Statement]:
     """The statements in a loop that depend on the model's output, and on which its input depends."""
     found = set()
     for loop in {loop for user in users for loop in user.loops[:1]}:
-        body = list(loop.inside())
-        models = [statement for statement in body if statement in users]
-        others = [statement for statement in body if statement not in users and not statement.body]
-        outputs = {name for statement in models for name in statement.writes}
-        inputs = {name for statement in models for name in statement.reads} - outputs
-        for _ in others:
-            outputs |= {name for s in others if s.reads & outputs for name in s.writes}
-            inputs |= {name for s in others if s.writes & inputs for name in s.reads}
-        found |= {s for s in others if s.reads & (outputs - s.writes) and s.writes & inputs}
+        fed = {statement for user in users if loop in user.loops for statement in _downstream(user, loop)}
+        found |= {s for s in fed if s not in users and not s.body and not _downstream(s, loop).isdisjoint(users)}
+    return found
+
+
+def _downstream(source: Statement, loop: Statement) -> set[Statement]:
+    """The statements that use what `source` has set, before it runs again."""
+    statements = [loop, *loop.inside()]
+    index = statements.index(source)
+    names, found = set(source.writes), set()
+    for statement in statements[index + 1 :] + statements[:index]:
+        if statement.reads & names:
+            found.add(statement)
+            names |= statement.writes
+        elif statement is loop or statement.parent is loop:
+            names -= statement.writes
     return found
 
 

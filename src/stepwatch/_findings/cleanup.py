@@ -25,11 +25,7 @@ matters only if another process shares the GPU. If Python collects by itself, ca
 
 
 def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
-    def cleans(node: int) -> bool:
-        statement = run.stacks.statement(node)
-        return bool(statement and any(c == "gc.collect" or c.endswith(".empty_cache") for c in statement.calls))
-
-    explicit = run.stacks.where(cleans)
+    explicit = run.stacks.running(lambda s: any(c == "gc.collect" or c.endswith(".empty_cache") for c in s.calls))
     line, seconds = run.top_line(explicit, run.host), float(run.true[explicit].sum())
     statement = line and run.statement(line)
     if line and statement:

@@ -29,7 +29,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     compute = run.roles.compute | (run.roles.role == roles.EVALUATION)
     seconds = float(run.true[compute].sum())
     on_gpu = any(e.get("device", "cpu") != "cpu" for survey in run.notes["survey"] for e in survey["entries"].values())
-    if not idle.get("count") or on_gpu or not common.worth_saying(run, seconds):
+    if not idle.get("count") or run.settings.get("device") != "cpu" or on_gpu or not common.worth_saying(run, seconds):
         return
     each = seconds / (run.step_count or 1)
     large = each > WORTH_A_GPU_S and common.severity(run, seconds, 0.2) == PROBLEM

@@ -21,10 +21,11 @@ SHORTEST_NS = 20_000_000
 
 
 class Brief:
-    __slots__ = ("append", "codes", "signal", "until")
+    __slots__ = ("append", "codes", "signal", "thread", "until")
 
     def __init__(self) -> None:
         self.signal: int | None = None  # the kind of mark that ends a step, while marks are brief
+        self.thread = 0  # the one that is watched
         self.until = 0  # the session wants to be called again at this time
         self.codes: dict[int, int] = {}  # to mark with: by the optimizer's or the iterator's id, or else by the signal
         self.append: Callable[[tuple[int, int, int]], None] = lambda row: None
@@ -82,7 +83,7 @@ class Pace:
             self._rows_at_start = recorder.writer.mark_count()
             BRIEF.codes.update({key: code | fmt.BRIEF for key, code in codes.items()})
             BRIEF.append = recorder.writer.marks.extend if quick else recorder.brief_mark_with_event
-            BRIEF.signal, BRIEF.until = signal, until
+            BRIEF.signal, BRIEF.thread, BRIEF.until = signal, recorder.thread, until
 
     def _device_keeps_up(self) -> bool:
         """One that falls behind hides the marks' cost, and only events tell where its time goes."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from _thread import get_ident
 from time import perf_counter_ns
 from typing import Any
 
@@ -46,8 +47,8 @@ class Hooks:
         ends_with_backward = signal not in (fmt.UPDATE_END, fmt.STEP)
         self.patches.switch(self._torch.autograd, "_engine_run_backward", ends_with_backward)
         self.patches.switch(self._loaders._BaseDataLoaderIter, "__next__", fetches)
-        # A compiled optimizer step is guarded on its hooks, so they stay as they are once anything is compiled.
-        if not compiler.used():
+        # A compiled optimizer step is guarded on its hooks, so none is taken out once anything is compiled.
+        if signal is None or not compiler.used():
             for (table, key, hook), on in zip(self._updates, (ends_with_backward, signal != fmt.STEP), strict=True):
                 if key in table:  # torch may be going through the table, so its keys must stay
                     table[key] = hook if on else _no_hook
@@ -107,7 +108,7 @@ class Hooks:
         def make(original: Any) -> Any:
             def wrapper(outputs: Any, *args: Any, **kwargs: Any) -> Any:
                 node = -1
-                if perf_counter_ns() >= brief.until and not in_compiler():
+                if (perf_counter_ns() >= brief.until or brief.signal == fmt.FETCH) and not in_compiler():
                     node = self.session.begin_backward(outputs, _frame(1))
                 try:
                     return original(outputs, *args, **kwargs)
@@ -117,7 +118,7 @@ class Hooks:
                 finally:
                     if node >= 0:
                         self.session.end_backward(_frame(1), node)
-                    elif code := brief.codes.get(fmt.BACKWARD_END):
+                    elif (code := brief.codes.get(fmt.BACKWARD_END)) and get_ident() == brief.thread:
                         brief.append((perf_counter_ns(), code, 0))
 
             return wrapper

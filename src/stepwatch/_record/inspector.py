@@ -215,8 +215,6 @@ class Inspector:
             self._note("subnormal_slowdown", factor=settings.subnormal_slowdown(torch))
         if self._recorder.device and self._recorder.device.backend == "cuda":
             self._note("devices_used", indexes=sorted(cuda.devices_in_use(torch, "cuda")))
-        if self._settings.get("device") == "cpu":
-            self._note("idle_gpus", **settings.idle_gpus(torch))
 
     def _affordable(self) -> bool:
         return self._budget.available(perf_counter_ns()) > 0

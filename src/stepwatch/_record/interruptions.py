@@ -45,7 +45,8 @@ def from_a_signal_handler(error: Exception) -> bool:
     """The script's handler can run, and raise, in the middle of our code. That exception is the script's."""
     signal = sys.modules["_signal"]
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
+    functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
+    codes = [getattr(each, "__code__", None) for function in functions for each in (function, type(function).__call__)]
     return any(code is known for code, _ in path_of(error) for known in codes)
 
 

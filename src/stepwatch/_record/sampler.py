@@ -9,6 +9,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from stepwatch import _nvml
+from stepwatch._record import settings
 from stepwatch._record.garbage import Pauses
 from stepwatch._record.machine import Usage
 
@@ -97,6 +98,7 @@ class Sampler:
                 if now >= flush_at:
                     writer.flush()
                     flush_at = now + min(FLUSH_NS // 3 + age // 2, FLUSH_NS)
+            self._note_idle_gpus()
         except Exception as error:
             recorder.fail(error)
         finally:
@@ -119,6 +121,11 @@ class Sampler:
             self._uuid = device.uuid
             self._gpu = _nvml.gpu_with_uuid(device.uuid)
         return self._gpu.read() if self._gpu else {}
+
+    def _note_idle_gpus(self) -> None:
+        recorder = self._recorder
+        if recorder.device and recorder.device.uuid is None and recorder.writer.wanted and not recorder.stopped:
+            recorder.writer.note("idle_gpus", **settings.idle_gpus(recorder.torch))
 
     def _sample(self, now: int) -> int:
         recorder, stacks = self._recorder, self._recorder.stacks

@@ -78,6 +78,8 @@ class Recording(Session):
     def begin_pass(self, loader: Any, frame: FrameType | None) -> tuple[int, int]:
         self._changed(familiar=self.loaders.passes > FAMILIAR_PASSES and self.loaders.knows(loader))
         number = self.loaders.begin_pass(loader)
+        if self.steps.counted_by > BY_FETCH:
+            self._fetches_in_a_row = 0  # this pass may train
         if self._inspector.wants("pass_begun", loader):
             self._inspector.look(self._inspector.survey, frame, "pass")
         return number, self._mark(fmt.PASS, number, frame)

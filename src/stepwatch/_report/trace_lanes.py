@@ -6,9 +6,9 @@ import numpy as np
 
 from stepwatch._analyse.trace.profile import FETCH, Profile
 from stepwatch._model import Span
+from stepwatch._report.lanes import MAX_SPANS
 
 MAX_STEP_SPANS = 1500
-MAX_SPANS = 300_000
 MAX_ARROWS = 8
 
 
