@@ -72,6 +72,11 @@ class Workspace:
         options = {"timeout": 240, "stdin": None if "input" in options else subprocess.DEVNULL, **options}
         return subprocess.run(words, cwd=self.folder, env=environment, capture_output=True, text=True, **options)
 
+    def run_plainly(self, python=sys.executable, name="train.py", device="cpu", env=None):
+        if sys.platform != "linux" or python != sys.executable or name != "train.py" or env:
+            return self.execute([python, name], device, env)
+        return warm.run(self.folder, gpu_prefix(device), self.environment(device))
+
     def start(self, *words, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
         return subprocess.Popen([*STEPWATCH, *words], cwd=self.folder, env=self.environment(), **options)
@@ -96,7 +101,7 @@ class Workspace:
             return self.report(source, device=device)
         self.write(source)
         out = Path(tempfile.mkdtemp(dir=self.folder))
-        self.output = done = warm.record(self.folder, out, gpu_prefix(device), self.environment(device))
+        self.output = done = warm.run(self.folder, gpu_prefix(device), self.environment(device), out)
         assert done.returncode == 0 and "stepwatch: " not in done.stderr, done.stderr
         return load(out).to_dict()
 

@@ -154,6 +154,14 @@ def test_a_failing_nvml_is_null_and_throttling_is_stated(space):
     assert problems(report) == [] and "mixed precision" in report["verdict"]
 
 
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_hung_nvml_holds_up_neither_a_fork_nor_the_exit(space, device):
+    space.write("import time\ndef nvmlInit():\n    time.sleep(1000)", "pynvml.py", prelude="")
+    source = f"x = torch.ones(1, device='{device}')\ntime.sleep(0.5)\nprint(len(list(DataLoader([1], num_workers=1))))"
+    space.report(source, device="simulator", timeout=100)
+    assert space.output.stdout == "1\n"
+
+
 def test_running_out_of_device_memory_is_the_scripts_own_error(space):
     space.write("kept = []\nwhile True:\n    kept.append(torch.empty(10**9, device='cuda'))")
     done = space.stepwatch("run", "train.py", device="simulator")

@@ -50,7 +50,7 @@ CASES = {
     ),
     "a growing history": (
         "slowdown",
-        "seen = []\nfor i in range(200):\n    seen.append(x[:40])\n    step()\n    spread = torch.cat(seen).sort().values",
+        "seen = []\nfor i in range(150):\n    seen.append(x[:40])\n    step()\n    spread = torch.cat(seen).sort().values",
         "spread =",
         ("torch.cat(seen)", "seen[-1][:1]"),
     ),
@@ -89,6 +89,12 @@ CASES = {
         "for epoch in range(4):\n    for i in range(40):\n        step()\n    time.sleep(0.25)",
         "time.sleep",
         ("time.sleep(0.25)", "nn.utils.clip_grad_norm_(model.parameters(), 1)"),
+    ),
+    "a name that is used again": (
+        "host-work",
+        "def draw(loss):\n    time.sleep(0.02)\nfor i in range(40):\n    image = x.clone()\n    loss = step(image)\n    image = draw(loss)",
+        "time.sleep",
+        ("    image = draw", "image = draw"),
     ),
     "a timer around a first call": (
         "misleading-timer",
@@ -169,4 +175,4 @@ def test_subnormal_weights(space, flush):
 @pytest.mark.parametrize("threads, expected", [(8, ["oversubscribed"]), (1, [])])
 def test_threads_are_counted_against_the_affinity(space, threads, expected):
     source = f"import os\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\ntorch.set_num_threads({threads})\n"
-    assert problems(space.report(source + SETUP + "for i in range(150):\n    step()")) == expected
+    assert problems(space.diagnose(source + SETUP + "for i in range(150):\n    step()")) == expected

@@ -25,7 +25,8 @@ def test_a_recording_cut_at_every_offset_gives_its_whole_chunks_or_a_refusal(tmp
     while ends[-1] < len(data):
         ends.append(ends[-1] + fmt.CHUNK_HEADER.size + fmt.CHUNK_HEADER.unpack_from(data, ends[-1])[1])
     for size in range(len(data) + 1):
-        path.write_bytes(data[:size])
+        with path.open("ab") as file:
+            file.write(data[file.tell() : size])
         try:
             cut = read_recording(path)
         except InputError as error:

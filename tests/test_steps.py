@@ -55,6 +55,12 @@ for epoch in range(2):
         1500,
         None,
     ),
+    "updates by hand, and validation": (
+        "del optimizer\ntraining, held_out = DataLoader(torch.ones(50, 4)), DataLoader(torch.ones(20, 4))\nfor epoch in range(20):\n"
+        "    for x in training:\n        model(x).sum().backward()\n    for x in held_out:\n        model(x)",
+        1000,
+        20,
+    ),
     "inference": ("with torch.no_grad():\n    for x in DataLoader(torch.ones(2000, 4)):\n        model(x)", 2000, 1),
     "no hook": (
         "with torch.no_grad():\n    for _ in range(30):\n        model(torch.ones(4))\n        time.sleep(0.02)",

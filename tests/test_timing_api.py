@@ -1,5 +1,4 @@
 import json
-import sys
 import textwrap
 import time
 
@@ -14,7 +13,7 @@ from stepwatch._experiments import statistics
 
 def printed(space, source, device="cpu", **options):
     space.write("import json, stepwatch\n" + textwrap.dedent(source))
-    done = space.execute([sys.executable, "train.py"], device, **options)
+    done = space.run_plainly(device=device, **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

@@ -84,6 +84,20 @@ try:
 except TimeoutError:
     train(); show()
 """,
+    "a handler that is an object": """
+class Stop:
+    def __call__(self, number, frame): raise TimeoutError
+signal.signal(signal.SIGALRM, Stop())
+def count():
+    for number in range(10**9):
+        last = number
+for attempt in range(20):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.001); count()
+    except TimeoutError:
+        pass
+train(); show()
+""",
     "signal during a collection": """
 import gc
 def stop(number, frame): raise TimeoutError
@@ -158,13 +172,13 @@ with FlopCounterMode(display=False) as counter:
 print(counter.get_total_flops()); show()
 """,
 }
-UNSTEADY = re.compile(r"\d+:\d+:\d+\S* \d+|0x\w+")  # times, process ids and addresses in the logs of torch
+UNSTEADY = re.compile(r"\d+:\d+:\d+\S* [\d:]+|0x\w+")  # times, process ids and addresses in the logs of torch
 CORE = ["plain", "compiled", "fork", "lifetimes", "shared variables"]
 MATRIX = [(name, python) for python in PYTHONS for name in (PROGRAMS if python == sys.executable else CORE)]
 
 
 def compare(space, python, name="train.py", device="cpu"):
-    plain = space.execute([python, name], device)
+    plain = space.run_plainly(python, name, device)
     watched = space.stepwatch("run", "--json", "report.json", python, name, device=device)
     assert plain.stdout and "Traceback" not in plain.stderr, plain.stderr
     assert (watched.stdout, watched.returncode) == (plain.stdout, plain.returncode), watched.stderr

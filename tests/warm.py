@@ -1,6 +1,6 @@
-"""Records scripts in forks of a process that has imported torch, which would otherwise take most of their time.
+"""Runs scripts in forks of a process that has imported torch, which would otherwise take most of their time.
 
-For tests of what the report says. Tests of launching, and of what the job can see, start a new Python.
+Tests of launching, and of what a recorded job can see, start a new Python.
 """
 
 import functools
@@ -40,10 +40,10 @@ def server(prefix, environment):
     return subprocess.Popen(words, env=dict(environment), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def record(folder, out, prefix, environment):
-    """Runs train.py, as `stepwatch run --out` would."""
+def run(folder, prefix, environment, out=None):
+    """Runs train.py. With `out`, records it as `stepwatch run --out` would."""
     process = server(tuple(prefix), tuple(item for item in environment.items() if item[0] != "PYTEST_CURRENT_TEST"))
-    own = command.parse([str(folder / "train.py")]).environment(out)
+    own = command.parse([str(folder / "train.py")]).environment(out) if out else {}
     own = {name: value for name, value in own.items() if name.startswith("STEPWATCH_")}
     print(json.dumps([str(folder), own]), file=process.stdin, flush=True)
     code = int(process.stdout.readline())
