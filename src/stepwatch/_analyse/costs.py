@@ -174,9 +174,8 @@ class _Attribution:
     def _waiting_share(self) -> np.ndarray:
         """For each node. A sample that finds the host waiting stands for the device's work on other lines."""
         host, true, _ = self._sum(slice(None))
-        blocks = self.stacks.running(lambda statement: statement.blocks)
         only_waits = self.stacks.running(lambda statement: statement.methods & {"item", "synchronize"})
-        return blocks * np.where(host > 0, np.clip(1 - true / np.maximum(host, 1e-12), 0, 1), only_waits)
+        return self.stacks.blocking * np.where(host > 0, np.clip(1 - true / np.maximum(host, 1e-12), 0, 1), only_waits)
 
     @cached_property
     def _queued_work(self) -> np.ndarray:

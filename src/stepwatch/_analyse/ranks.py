@@ -36,7 +36,7 @@ class RankSummary:
 
 def of_run(run: Run) -> RankSummary:
     stacks = run.stacks
-    syncing = stacks.running(lambda statement: statement.blocks) & ~run.fetching & run.on_device
+    syncing = stacks.blocking & ~run.fetching & run.on_device
     waits = (run.roles.role == roles.BACKWARD) | stacks.tagged(fmt.COLLECTIVE_TAG)
     waits |= stacks.running(lambda statement: any(map(COLLECTIVE.match, statement.calls)))
     costs = list(stacks.by_line(run.true * ~waits * ~syncing).items())[:60]

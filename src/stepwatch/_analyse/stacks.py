@@ -104,6 +104,11 @@ class Stacks:
         """The stacks whose innermost statement passes the test."""
         return self.where(lambda node: (statement := self.statement(node)) and test(statement))
 
+    @cached_property
+    def blocking(self) -> np.ndarray:
+        """The stacks whose statement looks as if it has to wait for the device."""
+        return self.running(lambda statement: statement.blocks)
+
     def tagged(self, tag: str) -> np.ndarray:
         return np.array([tag in node.tags for node in self.nodes])
 

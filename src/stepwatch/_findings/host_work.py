@@ -95,7 +95,11 @@ def _whole_job(run: Run, line: Line, outside: np.ndarray) -> np.ndarray:
 
 
 def _in_feedback(run: Run, line: Line) -> bool:
-    return bool(run.roles.feedback[np.argmax(run.true * run.stacks.on_line(line))])
+    return bool(run.roles.feedback[_costliest_node(run, line)])
+
+
+def _costliest_node(run: Run, line: Line) -> int:
+    return int(np.argmax(run.true * run.stacks.on_line(line)))
 
 
 def _is_the_loop(run: Run, line: Line) -> bool:
@@ -137,13 +141,12 @@ def _describe(run: Run, line: Line, nodes: np.ndarray, seconds: float, rounds: f
         )
     else:
         evidence += f", or {duration(seconds / steps)} in each step."
-    node = int(np.argmax(run.true * run.stacks.on_line(line)))
-    callers = run.stacks.nodes[node].lines[-2:-1]
+    callers = run.stacks.nodes[_costliest_node(run, line)].lines[-2:-1]
     if callers and not _is_the_loop(run, run.stacks.line(callers[0]) or line):
         evidence += f" It is reached from {common.quote(run.stacks.place(callers[0]))}."
     saving = run.true[run.stacks.tagged(fmt.SAVE_TAG) & nodes].sum() > seconds / 2
     fix = f"{'Save' if saving else 'Do this'} less often, or move it to a background thread."
-    if _in_feedback(run, line):
+    if feedback := _in_feedback(run, line):
         fix = "It takes the model's output and makes its next input, so it cannot be left out. Make it cheaper."
     elif rounds > 20 * steps and seconds / rounds < SHORT_ROUND_S:
         fix = "Replace the Python loop by one tensor or numpy operation, or do this less often."
@@ -152,7 +155,7 @@ def _describe(run: Run, line: Line, nodes: np.ndarray, seconds: float, rounds: f
     elif common.framework(run) == "trainer":
         fix += " In TrainingArguments, see `logging_steps` and `save_steps`."
     title = "Saving takes time from training" if saving else "Work outside the model takes time from training"
-    saves = None if _in_feedback(run, line) else seconds
+    saves = None if feedback else seconds
     return Finding(KIND, level, title, evidence, fix, run.place(line), None, seconds, saves, nodes)
 
 

@@ -50,8 +50,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     timeline, intervals = run.timeline, run.steady_intervals
     intervals = intervals[compute[timeline.node[intervals]]]
     starved = intervals[(timeline.lag[intervals] < NO_LAG_S) & (timeline.lag[intervals + 1] < NO_LAG_S)]
-    blocks = run.stacks.running(lambda statement: statement.blocks)
-    starved = starved[~blocks[timeline.node[starved]] | (timeline.host[starved] < LONG_WAIT_S)]
+    starved = starved[~run.stacks.blocking[timeline.node[starved]] | (timeline.host[starved] < LONG_WAIT_S)]
     share = timeline.true[starved].sum() / max(timeline.true[intervals].sum(), 1e-12)
     cost = float(share * run.true[compute].sum())
     # Lines also end with an empty queue if they wait inside a library, or if their work is on another stream.

@@ -39,7 +39,7 @@ def in_run(run: Run, earlier: Sequence[Finding]) -> Iterator[Finding]:
     if not waits:
         return
     # Once one wait is gone, the next line that can wait will.
-    waiting = run.stacks.running(lambda statement: statement.blocks) & ~run.stacks.tagged(fmt.FETCH_TAG)
+    waiting = run.stacks.blocking & ~run.stacks.tagged(fmt.FETCH_TAG)
     waiting |= np.any([wait.nodes for wait in run.waits], axis=0)
     nothing, loop_s = np.zeros_like(waiting), float(run.true.sum())
 

@@ -109,10 +109,12 @@ class Sampler:
         """Whether marks are brief, and no step has stalled for some seconds."""
         writer = self._recorder.writer
         marks, last = writer.mark_count(), writer.last_brief_mark_at()
-        gap, self._marks_seen = writer.longest_gap_ns(marks - self._marks_seen + 1), marks
-        if last and max(gap or 0, now - last) > max(STALL_NS, 2 * self.usual_step_ns):
+        new, self._marks_seen = marks - self._marks_seen, marks
+        if not last:
+            return False
+        if max(writer.longest_gap_ns(new + 1) or 0, now - last) > max(STALL_NS, 2 * self.usual_step_ns):
             self._stalled_at = now
-        return bool(last) and now - self._stalled_at > CALM_NS
+        return now - self._stalled_at > CALM_NS
 
     def _read_gpu(self) -> dict[str, int | None]:
         """Only in this thread: NVML can take seconds to start, and hangs with a lost GPU."""
