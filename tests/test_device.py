@@ -50,7 +50,8 @@ print([torch._C._cuda_hasPrimaryContext(index) for index in range(2)])
     )
     outputs, waits = [], []
     for name, words in (("plain", []), ("watched", ["-m", "stepwatch", "run", "--json", "report.json"])):
-        env = {"CUDASIM_LOG": name, "CUDASIM_DEVICES": "2"}
+        # A lazy load waits only if the device is still busy, which varies from run to run.
+        env = {"CUDASIM_LOG": name, "CUDASIM_DEVICES": "2", "CUDA_MODULE_LOADING": "EAGER"}
         outputs.append(space.execute([sys.executable, *words, "train.py"], "simulator", env).stdout)
         waits.append([(r["name"], r["reason"]) for r in groundtruth.read(space.folder / name) if r["kind"] == "wait"])
     assert waits[0] == waits[1] and outputs[0] == outputs[1] != ""
