@@ -8,8 +8,10 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import warm
 
@@ -105,11 +107,40 @@ class Workspace:
         assert done.returncode == 0 and "stepwatch: " not in done.stderr, done.stderr
         return load(out).to_dict()
 
+    def processes(self, word):
+        """Those that run in this folder with this word in their command."""
+        everything = psutil.process_iter(["cmdline", "cwd"])
+        mine = [each for each in everything if (each.info["cwd"] or "").endswith(str(self.folder))]
+        return [each for each in mine if any(part.endswith(word) for part in each.info["cmdline"] or [])]
+
     def line(self, text):
         return next(number for number, line in enumerate(self.source.splitlines(), 1) if text in line)
 
     def row(self, report, text):
         return next(row for row in report["lines"] if row["line"] == self.line(text))
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def has_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def tree(folder):
+    """Every name below a folder, with its mode, its time and its bytes."""
+    return {
+        path: (path.lstat().st_mode, path.lstat().st_mtime_ns, path.is_file() and path.read_bytes())
+        for path in [folder, *folder.rglob("*")]
+    }
 
 
 def problems(report):

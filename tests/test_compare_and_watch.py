@@ -39,6 +39,41 @@ def test_a_gap_within_the_spread_of_runs_is_inconclusive(space, old, new):
     assert done.returncode == 0 and done.stdout.startswith("Inconclusive")
 
 
+@pytest.mark.parametrize("loss", ["| true", ">&-", ">/dev/full"])
+def test_the_exit_code_does_not_depend_on_stdout(space, loss):
+    record(space.folder / "old", [0.1])
+    record(space.folder / "new", [30])
+    shell = ["bash", "-c", f'set -o pipefail; "$@" {loss}', "bash", *STEPWATCH, "compare", "--fail-above", "5"]
+    assert [space.execute([*shell, *sides]).returncode for sides in (["old", "new"], ["new", "old"])] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "ending, said",
+    [("raise KeyError", "ended with KeyError"), ("sys.exit(3)", "exit code 3"), ("os.kill(os.getpid(), 9)", "killed")],
+)
+def test_a_side_that_did_not_finish_is_named_everywhere(space, ending, said):
+    steps = "import os, sys, time, stepwatch\nfor _ in range(80):\n    time.sleep(0.01)\n    stepwatch.step()\n"
+    for side, source in (("old", steps), ("new", steps + ending)):
+        space.write(source, prelude="")
+        space.stepwatch("run", "--out", side, "train.py")
+    done = space.stepwatch("compare", "--fail-above", "50", "--json", "c.json", "--markdown", "c.md", "old", "new")
+    [sentence] = space.read("c.json")["unfinished"]
+    assert sentence.startswith("After: ")
+    assert all(said in text for text in (sentence, done.stdout, done.stderr, (space.folder / "c.md").read_text()))
+
+
+def test_a_rank_that_was_killed_is_named(space):
+    for side in ("old", "new"):
+        (space.folder / side).mkdir()
+        for rank in range(2):
+            machine = Machine(rank=(rank, 2))
+            for _ in range(50):
+                machine.step()
+            machine.save(space.folder / side / f"main-{rank}.stepwatch", ended=(side, rank) != ("old", 1))
+    said = space.stepwatch("compare", "old", "new").stdout
+    assert "Before: Killed" in said and "After:" not in said
+
+
 def test_metrics_are_flat_and_leave_out_the_unmeasured(tmp_path):
     record(tmp_path, [3])
     metrics = stepwatch.load(tmp_path / "0").metrics()

@@ -5,7 +5,7 @@ import pytest
 from harness import ROOT
 
 PACKAGE = ROOT / "src" / "stepwatch"
-SHARED = {"_errors", "_format", "_model", "_words", "_nvml", "__version__"}
+SHARED = {"_errors", "_format", "_messages", "_model", "_words", "_nvml", "__version__"}
 # Data flows one way. Each part may import only the parts named here.
 MAY_IMPORT = {
     "_launch": set(),

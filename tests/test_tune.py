@@ -1,51 +1,20 @@
+import contextlib
 import signal
 import subprocess
 import sys
+import types
 
-import psutil
 import pytest
+from harness import ROOT, tree
 
-from stepwatch._experiments.tune import changes, trial
+from stepwatch._cli import outputs
+from stepwatch._experiments.tune import changes, search, trial
 from stepwatch._experiments.tune.editor import Editor
+from stepwatch._experiments.tune.guards import choice
 from stepwatch._launch.command import Command
+from stepwatch._launch.crashes import cause_in
 from stepwatch._model import Place
 
-DESTRUCTIVE = """
-import glob, os, pathlib, shutil, sqlite3, tempfile, numpy, io
-torch.save(torch.ones(2), "kept/best.pt")
-assert torch.load("kept/best.pt").tolist() == [1, 1]
-with open("kept/log.txt", "a") as log: log.write(" and more")
-assert pathlib.Path("link/log.txt").read_text() == "old log.txt and more"
-pathlib.Path("link/other.txt").write_text("new")
-os.replace("kept/other.txt", "moved.txt")
-assert open("moved.txt").read() == "new" and not os.path.exists("kept/other.txt")
-shutil.copytree("kept", "copy")
-shutil.rmtree("kept")
-os.makedirs("kept/deep")
-numpy.save("kept/deep/a.npy", numpy.ones(1))
-with tempfile.NamedTemporaryFile(dir=".") as file: file.write(b"x")
-sqlite3.connect("study.db").execute("create table t (a)").connection.commit()
-sqlite3.dbapi2.connect("second.db").execute("create table t (a)")
-sqlite3.connect("file:third.db?mode=rwc", uri=True).execute("create table t (a)")
-torch.jit.trace(lambda x: x + 1, torch.ones(1)).save("traced.pt")
-torch.jit.script(nn.Linear(1, 1)).save("scripted.pt")
-assert all(map(os.path.exists, ["second.db", "third.db", "traced.pt", "scripted.pt"]))
-outside = os.path.join(tempfile.mkdtemp(), "back")
-os.symlink(os.getcwd(), outside)
-open(os.path.join(outside, "moved.txt"), "w").close()
-assert glob.glob("kept/**", recursive=True) == ["kept/", "kept/deep", "kept/deep/a.npy"]
-assert sorted(os.listdir("copy")) == ["best.pt", "log.txt"]
-try:
-    io.FileIO("train.py", "w")
-    raise SystemExit("the guard was passed")
-except PermissionError:
-    pass
-def in_worker(_):
-    open("from-worker", "w").close()
-    os.remove("train.py")
-list(DataLoader([1], num_workers=1, worker_init_fn=in_worker))
-assert os.path.exists("from-worker") and not os.path.exists("train.py")
-"""
 SLOW = """
 import gc
 model = nn.Linear(8, 1)
@@ -59,26 +28,14 @@ torch.save(model.state_dict(), "best.pt")
 """
 
 
-def tree(folder):
-    return {path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*")}
-
-
 @pytest.fixture
 def measure(space, monkeypatch):
     monkeypatch.chdir(space.folder)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    return lambda wanted, timeout_s=120: trial.measure(Command([sys.executable, "train.py"]), wanted, timeout_s, None)
-
-
-def test_a_script_reads_back_its_changes_and_the_files_stay_untouched(space, measure):
-    (space.folder / "kept").mkdir()
-    (space.folder / "link").symlink_to("kept")
-    for name in ("best.pt", "log.txt", "other.txt"):
-        (space.folder / "kept" / name).write_text(f"old {name}")
-    space.write(DESTRUCTIVE)
-    before = tree(space.folder)
-    measure({})
-    assert tree(space.folder) == before
+    job = Command([sys.executable, "train.py"])
+    with contextlib.ExitStack() as scratches:
+        guard = next(choice.from_the_system(job, scratches), None) or choice.last_resort(job, scratches)
+        yield lambda wanted, timeout_s=120, steps=None: trial.measure(guard, wanted, timeout_s, steps)
 
 
 @pytest.mark.parametrize(
@@ -89,11 +46,7 @@ def test_a_failed_run_is_named_and_leaves_no_process(space, measure, source, cau
     space.write(f"import subprocess, time\nsubprocess.Popen(['sleep', '612.5'])\n{source}", prelude="")
     with pytest.raises(trial.Failed, match=cause):
         measure({}, 2)
-    assert not [
-        p
-        for p in psutil.process_iter(["cmdline", "cwd"])
-        if p.info["cwd"] == str(space.folder) and p.info["cmdline"][1:] == ["612.5"]
-    ]
+    assert not space.processes("612.5")
 
 
 def test_every_change_takes_effect_from_outside(space, measure):
@@ -113,6 +66,121 @@ def test_every_change_takes_effect_from_outside(space, measure):
     """)
     values = {"num_workers": 2, "prefetch_factor": 8, "threads": 1, "autocast": "cpu", "tf32": "high"}
     assert measure({name: values.get(name, True) for name in changes.NAMES if name != "compile"}).run.wall_s > 0
+
+
+def test_pinning_spares_a_worker_that_casts(space):
+    space.write("""
+        from stepwatch._experiments.tune.changes import pin_memory
+        pin_memory.apply(torch, True)
+        torch.ones(1).cuda()
+        loader = DataLoader([1], collate_fn=lambda _: torch.ones(2).to(torch.float64), num_workers=1)
+        assert [batch.is_pinned() for batch in loader] == [True]
+    """)
+    done = space.execute([sys.executable, "train.py"], "gpu")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_loss_whose_memory_is_reused_is_kept_and_a_spawned_job_is_cut(space, measure):
+    """A CUDA graph writes each step's loss over the last one."""
+    space.write("""
+        def train(rank):
+            weight, memory = torch.ones((), requires_grad=True), torch.zeros(())
+            for step in range(10**6):
+                loss = weight * 1
+                loss.data = memory.fill_(step)
+                loss.backward()
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(train)
+            time.sleep(600)
+    """)
+    measured = measure({}, steps=4)
+    assert measured.was_cut and measured.losses[:4].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("refused", ["nothing", "namespaces"])
+def test_compiling_is_cached_between_runs_and_timed_apart(space, refused):
+    space.write("""
+        import os
+        os.environ["TRITON_CACHE_DIR"] = os.path.abspath("own")
+        from torch._inductor.runtime.runtime_utils import cache_dir
+        def backend(graph, inputs):
+            for folder in (cache_dir(), os.environ["TRITON_CACHE_DIR"]):
+                if os.system(f"mkdir -p {folder} && mkdir {folder}/built") == 0:  # natively, as compilers do
+                    time.sleep(2)
+            return graph
+        model = torch.compile(nn.Linear(4, 1), backend=backend)
+        for x in DataLoader(torch.ones(20, 4)):
+            model(x).sum().backward()
+    """)
+    twice = """if True:
+        import contextlib
+        from stepwatch._experiments.tune import trial
+        from stepwatch._experiments.tune.guards import choice
+        from stepwatch._launch import command
+        with contextlib.ExitStack() as scratches:
+            job = command.parse(["train.py"])
+            guard = next(choice.from_the_system(job, scratches), None) or choice.last_resort(job, scratches)
+            for measured in (trial.measure(guard, {}, 200, None) for _ in range(2)):
+                print(measured.compile_s, measured.seconds)
+    """
+    (space.folder / "cache").mkdir()
+    before = tree(space.folder)
+    words = [sys.executable, ROOT / "tests" / "refuse.py", refused, sys.executable, "-c", twice]
+    done = space.execute(words, env={"TORCHINDUCTOR_CACHE_DIR": str(space.folder / "cache")})
+    assert done.returncode == 0, done.stderr
+    cold_s, first_s, warm_s, _ = map(float, done.stdout.split())
+    assert cold_s - warm_s > 3 and first_s < 2 and tree(space.folder) == before
+
+
+@pytest.mark.parametrize("budget_s, runs", [(1000, 22), (140, 14), (100, 10), (5, 8)])
+def test_the_budget_holds_but_for_the_fewest_runs_that_confirm(monkeypatch, budget_s, runs):
+    """On a made-up clock: each run takes 10 s, and each of 7 changes halves the steps' time."""
+    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+
+    def measure(guard, wanted, *_):
+        clock.now += 10
+        run = types.SimpleNamespace(step_count=9)
+        return types.SimpleNamespace(run=run, took_s=10, compile_s=0, seconds=0.5 if wanted else 1, was_cut=True)
+
+    proposer = types.SimpleNamespace(propose=lambda baseline: [changes.Proposal(1, "a change")])
+    monkeypatch.setattr(search, "time", clock)
+    monkeypatch.setattr(search, "measure", measure)
+    monkeypatch.setattr(search, "Baseline", lambda measured: None)
+    monkeypatch.setattr(changes, "module", lambda name: proposer)
+    found = search.Search(None, budget_s, None, False)
+    found.run(iter([]))
+    assert clock.now == 10 * runs and found.best.established
+
+
+@pytest.mark.parametrize(
+    "output, cause",
+    [
+        (
+            'Traceback (most recent call last):\n  File "t.py", line 1, in f\n    x.cuda()\n'
+            "torch.AcceleratorError: CUDA error: initialization error\n"
+            "Search for `cudaErrorInitializationError' in https://docs.nvidia.com for more.\nCompile with `DSA`.\n",
+            "torch.AcceleratorError: CUDA error: initialization error",
+        ),
+        (
+            '[rank1]: Traceback:\n[rank1]:   File "t.py", line 1\n[rank1]: Diverged: at step 3\n'
+            'Exception ignored in: <f>\nTraceback:\n  File "d.py", line 2\nAttributeError: gone\n',
+            "Diverged: at step 3",
+        ),
+        ("terminate called\n  what():  CUDA error: illegal access\nframe #0: c10\n", "CUDA error: illegal access"),
+        ("usage: t.py\nt.py: error: --data is required\n", "t.py: error: --data is required"),
+    ],
+)
+def test_the_cause_of_a_crash_is_its_exception_and_not_a_hint(output, cause):
+    assert cause_in(output) == cause
+
+
+def test_a_diff_keeps_its_line_ends_where_text_files_get_others(tmp_path, monkeypatch):
+    import _pyio
+
+    monkeypatch.setattr("io.open", _pyio.open)  # which, unlike the C one, asks os.linesep
+    monkeypatch.setattr("os.linesep", "\r\n")
+    outputs.write_text(tmp_path / "fix.diff", "@@\n-a\r\n")
+    assert (tmp_path / "fix.diff").read_bytes() == b"@@\n-a\r\n"
 
 
 def test_tune_confirms_a_fix_and_gives_a_diff_that_applies(space):

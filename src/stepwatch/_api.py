@@ -53,7 +53,7 @@ class record:
             warn("this process is already being recorded, so this block gets no report of its own.")
             return self
         try:
-            self.path = new_run(self.path, shared="RANK" in os.environ).resolve()
+            self.path = new_run(self.path, os.environ.get("RANK")).resolve()
         except OSError as error:
             warn(f"cannot make a folder for the recording ({error.strerror}). The block runs without it.")
             return self
@@ -82,7 +82,7 @@ def _display(report: Report) -> None:
         from IPython.display import display
 
         display(report)
-    else:
+    elif sys.stderr is not None:
         from stepwatch._render import terminal
 
         terminal.show(report, sys.stderr)

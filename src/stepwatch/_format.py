@@ -7,10 +7,19 @@ MAGIC = b"STEPWATCH\n"
 VERSION = 1
 SUFFIX = ".stepwatch"
 WORKER_PREFIX = "worker-"  # of the files that a DataLoader's processes write
-CUT_FILE = "cut"  # in a run's folder, once --steps has been reached
+EXIT_CODE_FILE = "exit-code"  # in a run's folder, if the job failed. A process cannot see its own exit code
 ANCHOR = "stepwatch anchor"  # an event in an --ops trace, at a time that the recording holds
 FILE_HEADER = struct.Struct("<10sH")
 CHUNK_HEADER = struct.Struct("<cII")  # table, payload length, CRC-32 of the payload
+
+# Under --steps, the job and its launcher talk through these files.
+REACHED_FILE = "reached"
+UNSAVED_PREFIX = "unsaved-"  # then the id of a process that has yet to flush its files
+
+# Reasons in an "end" note. Any other is the name of an exception.
+ENDED_BY_ITSELF = "exit"
+ENDED_AT_LIMIT = "steps"
+ENDED_WITH_OTHERS = "cut"  # another of the job's processes reached the limit
 
 NOTES = b"N"  # a JSON list of objects, each with "note" and "t"
 MARKS = b"M"  # host time, code, stepwatch's cost (before the mark << 32 | after it)

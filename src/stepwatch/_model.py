@@ -144,6 +144,7 @@ class Detail:
     sources: dict[str, list[str]] = field(default_factory=dict)
     step_lines: dict[tuple[str, int], float] = field(default_factory=dict)  # true time for each step
     all_spans: Any = list
+    unfinished: list[str] = field(default_factory=list)  # how the job or its file fell short, in sentences
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Numbers as a reader wants them."""
+"""Numbers and text as a reader wants them."""
 
 from __future__ import annotations
 
@@ -33,6 +33,11 @@ def count(number: float, noun: str, plural: str | None = None) -> str:
 
 def listing(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal. Control characters are written as Python writes them."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def _digits(value: float) -> str:

@@ -16,6 +16,14 @@ from stepwatch._analyse.trace.spans import Spans
 from stepwatch._model import Place
 
 COLLECTIVE = re.compile(r"torch\.distributed\..*(barrier|reduce|gather|broadcast|scatter|all_to_all|send|recv)")
+FINISHED = "finished"
+AT_LIMIT = "--steps"
+ENDINGS = {
+    None: "killed",
+    fmt.ENDED_BY_ITSELF: FINISHED,
+    fmt.ENDED_AT_LIMIT: AT_LIMIT,
+    fmt.ENDED_WITH_OTHERS: "with the rest",
+}
 
 
 @dataclass
@@ -52,7 +60,7 @@ def of_run(run: Run) -> RankSummary:
         run.steady.typical_s if run.steady else None,
         float(run.true[waits].sum()),
         {stacks.place_of(*line): seconds for line, seconds in costs},
-        {None: "killed", "exit": "finished", "steps": "--steps"}.get(reason, reason),
+        ENDINGS.get(reason, reason),
         launch.get("TORCHELASTIC_RESTART_COUNT", 0),
         run.process["host"],
     )

@@ -9,7 +9,9 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from stepwatch._cli import outputs
 from stepwatch._errors import InputError
+from stepwatch._launch.crashes import cause_in
 from stepwatch._words import duration
 
 SCRIPT = Path(__file__).resolve().parent.parent / "_demo" / "known_kernels.py"
@@ -23,19 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     if find_spec("torch") is None:
         raise InputError("the check needs PyTorch. Install it with: pip install torch")
-    print("Timing kernels of known length.", flush=True)
+    with outputs.despite_loss_of(sys.stdout):
+        print("Timing kernels of known length.")
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run([sys.executable, shutil.copy(SCRIPT, folder)], cwd=folder, capture_output=True, text=True)
         if done.returncode:
-            raise InputError(
-                "the check needs a working CUDA or ROCm GPU: "
-                f"{(done.stderr.strip().splitlines() or ['it crashed'])[-1][:200]}"
-            )
+            raise InputError(f"the check needs a working CUDA or ROCm GPU: {cause_in(done.stderr) or 'it crashed'}")
         results = _checks(Path(folder))
-    for passed, text in results:
-        print(f"{'pass' if passed else 'FAIL'}  {text}")
     failed = sum(not passed for passed, _ in results)
-    print(f"FAIL: {failed} of {len(results)} checks." if failed else f"PASS: all {len(results)} checks.")
+    with outputs.despite_loss_of(sys.stdout):
+        for passed, text in results:
+            print(f"{'pass' if passed else 'FAIL'}  {text}")
+        print(f"FAIL: {failed} of {len(results)} checks." if failed else f"PASS: all {len(results)} checks.")
     return int(failed > 0)
 
 
@@ -52,7 +53,8 @@ def _checks(folder: Path) -> list[tuple[bool, str]]:
         passed = bool(measured and reference and abs(measured / reference - 1) <= TOLERANCE)
         return passed, f"{what}: {duration(measured)} against {duration(reference)}"
 
-    print(f"On {found['gpu']}, with torch {report.settings.get('torch')}:")
+    with outputs.despite_loss_of(sys.stdout):
+        print(f"On {found['gpu']}, with torch {report.settings.get('torch')}:")
     return [
         near("a long kernel's line, against a synchronised timer", each.get(long_line), found["long_s"]),
         near("a short kernel's line, likewise", each.get("torch.cuda._sleep(short)"), found["short_s"]),

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from stepwatch._cli import outputs
+from stepwatch._messages import say
 
 SIDE = "a run's folder or a trace; for several runs, a folder of them, or their paths with commas between"
 
@@ -33,7 +34,10 @@ def main(arguments: argparse.Namespace) -> int:
     outputs.write_json(arguments.json, result.to_dict())
     if arguments.markdown:
         outputs.write_text(arguments.markdown, render.markdown(result))
-    render.show(result, sys.stdout)
+    with outputs.despite_loss_of(sys.stdout):
+        render.show(result, sys.stdout)
+    if result.unfinished and not sys.stdout.isatty():  # a log that only has stderr must not look like a clean pass
+        say(*(f"stepwatch: not every run finished. {sentence}" for sentence in result.unfinished))
     return int(result.regression)
 
 

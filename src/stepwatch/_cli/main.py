@@ -8,7 +8,9 @@ import sys
 from importlib import import_module
 
 from stepwatch import __version__
+from stepwatch._cli import outputs
 from stepwatch._errors import InputError
+from stepwatch._messages import say
 
 COMMANDS = {
     "run": "run a script, unedited, and report where its time goes",
@@ -23,6 +25,7 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    _stand_in_for_closed_streams()
     words = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="stepwatch", description="Tells PyTorch users where their time really goes.")
     parser.add_argument("--version", action="version", version=f"stepwatch {__version__}")
@@ -36,16 +39,25 @@ def main(argv: list[str] | None = None) -> int:
             words, job = _split_off_job(command, words)
     arguments = parser.parse_args(words)
     arguments.job = job
+    code = 0
     try:
-        return import_module(f"stepwatch._cli.{arguments.command}").main(arguments)
+        with outputs.despite_loss_of(sys.stdout, only=BrokenPipeError):
+            code = import_module(f"stepwatch._cli.{arguments.command}").main(arguments)
     except InputError as error:
-        print(f"stepwatch: {ascii(str(error))[1:-1] if not str(error).isprintable() else error}", file=sys.stderr)
-        return 2
+        say(f"stepwatch: {error}")
+        code = 2
     except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        code = 130
+    with outputs.despite_loss_of(sys.stderr):
+        sys.stderr.flush()
+    return code
+
+
+def _stand_in_for_closed_streams() -> None:
+    """print() and argparse use stdout for a closed stderr. The job does not inherit these, and finds its own closed."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
 
 
 def _split_off_job(command: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:

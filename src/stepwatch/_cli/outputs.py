@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import json
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from stepwatch._errors import InputError
+from stepwatch._messages import say
 
 if TYPE_CHECKING:
     from stepwatch._model import Report
@@ -52,9 +56,25 @@ def _holds_input(path: Path) -> bool:
     return head.startswith((b"\x1f\x8b", b"SQLite", b"[")) or bool(INPUT.search(head))
 
 
+@contextlib.contextmanager
+def despite_loss_of(stream: IO[str], only: type[OSError] = OSError) -> Iterator[None]:
+    """For printing that matters less than the exit code. The stream's reader may have gone, or its disk be full."""
+    try:
+        yield
+        stream.flush()
+    except only as error:
+        # Python flushes the stream again as it exits, and a failure then would make the exit code 120.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        if not isinstance(error, BrokenPipeError):
+            say(f"stepwatch: cannot print the result: {error.strerror}.")
+
+
 def write_text(path: Path, content: str) -> None:
     try:
-        path.write_text(content, encoding="utf-8", errors="replace")
+        path.write_text(
+            content, encoding="utf-8", errors="replace", newline=""
+        )  # a diff has the source's own line ends
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.") from None
 

@@ -2,14 +2,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import shlex
 import sys
 from importlib import import_module
 from pathlib import Path
 
+from stepwatch import _format as fmt
 from stepwatch._cli import outputs
 from stepwatch._errors import InputError
-from stepwatch._format import CUT_FILE
 from stepwatch._launch import command, folders, process
+from stepwatch._launch.cut import Cut
+from stepwatch._messages import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,30 +30,39 @@ def main(arguments: argparse.Namespace) -> int:
     job = command.parse(arguments.job)
     outputs.check(arguments.json, arguments.html)
     try:
-        folder = folders.new_run(arguments.out, job.spans_nodes)
+        folder = folders.new_run(arguments.out, job.part)
     except OSError as error:
         if arguments.steps:
             raise InputError(
                 f"cannot make a folder for the recording ({error.strerror}). Name one with --out."
             ) from None
-        _say(f"cannot make a folder for the recording ({error.strerror}). The job runs without it.")
+        say(f"stepwatch: cannot make a folder for the recording ({error.strerror}). The job runs without it.")
         return process.exit_like(process.run(job.argv, None))
-    code = process.run(
-        job.argv,
-        job.environment(folder, arguments.steps, arguments.ops),
-        _import_early,
-        folder / CUT_FILE if arguments.steps else None,
-    )
+    code = _run(job, folder, arguments)
     if job.prints_report:
         try:
             _report(folder, arguments)
         except InputError as error:
-            _say(str(error))
+            say(f"stepwatch: {error}")
         except KeyboardInterrupt:
-            _say(f"interrupted. For the report, run: stepwatch report {folder}")
+            say(f"stepwatch: interrupted. For the report, run: stepwatch report {shlex.quote(str(folder))}")
         except Exception as error:  # the job's exit code matters more than its report
-            _say(f"cannot make the report ({type(error).__name__}: {error}). The recording is in {folder}.")
+            say(f"stepwatch: cannot make the report ({type(error).__name__}: {error}). The recording is in {folder}.")
     return process.exit_like(code)
+
+
+def _run(job: command.Command, folder: Path, arguments: argparse.Namespace) -> int:
+    environment = job.environment(folder, arguments.steps, arguments.ops)
+    cut = Cut(folder) if arguments.steps else None
+    if cut is not None:
+        environment.update(cut.environment())
+    code = process.run(job.argv, environment, _import_early, cut)
+    if cut is not None:
+        cut.clear()
+    if code and any(folder.glob(f"*{fmt.SUFFIX}")):
+        with contextlib.suppress(OSError):
+            (folder / fmt.EXIT_CODE_FILE).write_text(str(code))
+    return code
 
 
 def _import_early() -> None:
@@ -74,13 +86,9 @@ def _report(folder: Path, arguments: argparse.Namespace) -> None:
         raise InputError("nothing was recorded: the command ran none of your Python code, or could not write.")
     report = load([folder])
     try:
-        print(file=sys.stderr)
-        terminal.show(report, sys.stderr)
-        print(f"\nRecorded in {folder}. For a page with charts: stepwatch report --html report.html", file=sys.stderr)
+        say("")
+        with outputs.despite_loss_of(sys.stderr):
+            terminal.show(report, sys.stderr)
+        say("", f"Recorded in {folder}. For a page with charts: stepwatch report --html report.html")
     finally:
         outputs.write(report, arguments)
-
-
-def _say(message: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"stepwatch: {message}", file=sys.stderr)

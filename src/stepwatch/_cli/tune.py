@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import signal
 import sys
 from pathlib import Path
@@ -8,12 +9,7 @@ from pathlib import Path
 from stepwatch._cli import outputs
 from stepwatch._errors import InputError
 from stepwatch._launch import command
-
-WARNING = """\
-tune runs your script many times, and stops it early. What it writes or deletes through Python's file functions,
-torch.save, safetensors or sqlite3 goes to scratch space, and your files stay as they are. It cannot guard:
-  - other native writers, such as h5py, OpenCV, Arrow or LMDB, and other programs that the script starts;
-  - loggers and uploads that use the network, such as wandb or MLflow."""
+from stepwatch._messages import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,31 +25,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--steps", type=outputs.positive, metavar="N", help="steps in each run (default: about 6 s of them)"
     )
     parser.add_argument(
-        "--budget", type=outputs.positive, default=140, metavar="SECONDS", help="time to aim for (default: 140)"
+        "--budget",
+        type=outputs.positive,
+        default=140,
+        metavar="SECONDS",
+        help="time for the whole search (default: 140)",
     )
 
 
 def main(arguments: argparse.Namespace) -> int:
     from stepwatch._experiments.tune import outcome
+    from stepwatch._experiments.tune.guards import choice
     from stepwatch._experiments.tune.search import Search
 
     job = command.parse(arguments.job)
     if job.script is None and arguments.job[0] != "-m":
         raise InputError("tune takes a Python script or -m MODULE: it cannot guard what another command writes.")
     outputs.check(arguments.json, arguments.diff)
-    print(WARNING, file=sys.stderr)
-    if not arguments.yes and not _agreed():
-        raise InputError("nothing was run. Answer y, or give --yes.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    search = Search(
-        job, arguments.budget, arguments.steps, arguments.numerics, lambda text: print(text, file=sys.stderr)
-    )
-    search.run()
-    found = outcome.summarise(search)
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number is not None and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    with contextlib.ExitStack() as scratches:
+        guards = choice.from_the_system(job, scratches)
+        guard = next(guards, None) or choice.last_resort(job, scratches)
+        say("tune runs your script many times, and stops it early.", *guard.description())
+        if not arguments.yes and not _agreed():
+            raise InputError("nothing was run. Answer y, or give --yes.")
+        search = Search(guard, arguments.budget, arguments.steps, arguments.numerics)
+        search.run(other_guards=guards)
+        found = outcome.summarise(search)
     outputs.write_json(arguments.json, found)
     if arguments.diff:
         outputs.write_text(arguments.diff, found["diff"] or "")
-    print(file=sys.stderr)
+    say("")
     outcome.show(found, sys.stdout)
     return 0
 

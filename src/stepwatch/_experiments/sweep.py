@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import os
 import pickle
 import random
-import re
 import shutil
 import statistics
-import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from stepwatch._experiments.isolated import Job, Outcome, Server, packed
-from stepwatch._words import duration
+from stepwatch._experiments.isolated import Job, Outcome, Server, packed, unpacked
+from stepwatch._experiments.trials.resume import Key, Resume
+from stepwatch._messages import say
+from stepwatch._words import duration, printable
 
 SLOWER = 1.5
 
@@ -76,58 +76,73 @@ def sweep(
     configs = list(configs)
     if not callable(fn) or repeats < 1:
         raise ValueError("sweep needs a function, and `repeats` of at least 1.")
-    payload, folder = packed(fn, setup), Path(resume or tempfile.mkdtemp(prefix="stepwatch-sweep-"))
-    folder.mkdir(parents=True, exist_ok=True)
-    files = {key: folder / f"{name}.trial" for key, name in _names(fn, configs, repeats, seed)}
-    done = {key: pickle.loads(file.read_bytes()) for key, file in files.items() if file.exists()}
-    keys = [key for key in files if key not in done]
-    random.Random(seed).shuffle(keys)
-    jobs = {(index, repeat): Job([configs[index]], seed + repeat, timeout_s) for index, repeat in keys}
+    payload = packed(fn, setup)
+    seeds = [seed + repeat for repeat in range(repeats)]
+    kept = Resume(Path(resume or tempfile.mkdtemp(prefix="stepwatch-sweep-")), fn, setup, configs, seeds)
+    done = kept.finished()
+    keys = [Key(index, repeat) for index in range(len(configs)) for repeat in range(repeats)]
+    waiting = [key for key in keys if key not in done]
+    random.Random(seed).shuffle(waiting)
+    jobs = {key: Job([configs[key.config]], seeds[key.repeat], timeout_s) for key in waiting}
     try:
         with Server(payload) as server:
-            for key, outcome in (
-                _submitted(executor, payload, jobs) if executor else ((k, server.run(j)[0]) for k, j in jobs.items())
-            ):
-                done[key] = outcome
-                if outcome.error is None:  # a failed trial is tried again on resuming
-                    files[key].with_suffix(".part").write_bytes(cloudpickle.dumps(outcome))
-                    files[key].with_suffix(".part").replace(files[key])
-                if show:
-                    ending = f"failed: {outcome.error.splitlines()[0]}" if outcome.error else duration(outcome.wall_s)
-                    print(
-                        f"[{len(done)}/{len(files)}] {_short(configs[key[0]])}  {_printable(ending)}", file=sys.stderr
-                    )
+            results = _submitted(executor, payload, jobs) if executor else _in_turn(server, jobs, show)
+            with contextlib.closing(results):
+                for key, outcome in results:
+                    done[key] = outcome
+                    if outcome.error is None:  # a failed trial is tried again on resuming
+                        kept.keep(key, outcome)
+                    if show:
+                        say(f"[{len(done)}/{len(keys)}] {_short(configs[key.config])}  {_ending(outcome)}")
             trials = Trials(
-                _trial(config, [done[index, r] for r in range(repeats)]) for index, config in enumerate(configs)
+                _trial(config, [done[Key(index, repeat)] for repeat in range(repeats)])
+                for index, config in enumerate(configs)
             )
             if check_order and configs:
-                run = (lambda job: executor.submit(_run_job, payload, cloudpickle.dumps(job))) if executor else None
-                trials.order = _check_order(
-                    lambda job: pickle.loads(run(job).result()) if run else server.run(job), configs, seed, timeout_s
-                )
+                run = (lambda job: unpacked(_submit(executor, payload, job).result())) if executor else server.run
+                trials.order = _check_order(run, configs, seed, timeout_s)
     except KeyboardInterrupt:
-        print(f"Interrupted. The finished trials are kept: go on with resume={str(folder)!r}.", file=sys.stderr)
+        say(f"Interrupted. The finished trials are kept: go on with resume={str(kept.folder)!r}.")
         raise
     if resume is None:
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(kept.folder, ignore_errors=True)
     if show:
-        print(trials, file=sys.stderr)
+        say(*repr(trials).splitlines())
     return trials
 
 
-def _names(
-    fn: Callable[..., Any], configs: list[Any], repeats: int, seed: int
-) -> Iterator[tuple[tuple[int, int], str]]:
-    """A name for each run that survives a new process, and configs added to the list."""
-    seen: list[str] = []
-    for index, config in enumerate(configs):
-        text = re.sub(
-            r" at 0x[0-9a-fA-F]+", "", repr(sorted(config.items(), key=repr) if isinstance(config, dict) else config)
-        )
-        for repeat in range(repeats):
-            identity = f"{getattr(fn, '__qualname__', '')} {text} {seen.count(text)} {seed + repeat}"
-            yield (index, repeat), hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:24]
-        seen.append(text)
+def _in_turn(server: Server, jobs: dict[Key, Job], show: bool) -> Generator[tuple[Key, Outcome]]:
+    for number, (key, job) in enumerate(jobs.items()):
+        yield key, server.run(job)[0]
+        if show and number == 0 and server.why_alone:
+            say(f"The set-up is run again for each trial: it leaves {server.why_alone}, which a fork would break.")
+
+
+def _submitted(executor: Any, payload: bytes, jobs: dict[Key, Job]) -> Generator[tuple[Key, Outcome]]:
+    waiting = {}
+    try:
+        for key, job in jobs.items():
+            try:
+                waiting[key] = _submit(executor, payload, job)
+            except (pickle.PicklingError, TypeError) as error:
+                yield key, Outcome(error=f"its config cannot be sent to another process: {error}")
+        while waiting:
+            ready = (key for key, future in waiting.items() if hasattr(future, "done") and future.done())
+            key = next(ready, next(iter(waiting)))
+            try:
+                outcome = unpacked(waiting[key].result())[0]
+            except Exception as error:  # whatever the engine raises for a job that was lost or cancelled
+                outcome = Outcome(error=f"{type(error).__name__}: {error}")
+            del waiting[key]
+            yield key, outcome
+    finally:
+        for future in waiting.values():  # nobody is left to take their results
+            with contextlib.suppress(Exception):
+                future.cancel()
+
+
+def _submit(executor: Any, payload: bytes, job: Job) -> Any:
+    return executor.submit(_run_job, payload, cloudpickle.dumps(job))
 
 
 def _run_job(payload: bytes, job: bytes) -> bytes:
@@ -136,17 +151,8 @@ def _run_job(payload: bytes, job: bytes) -> bytes:
         return cloudpickle.dumps(server.run(pickle.loads(job)))
 
 
-def _submitted(
-    executor: Any, payload: bytes, jobs: dict[tuple[int, int], Job]
-) -> Iterator[tuple[tuple[int, int], Outcome]]:
-    waiting = {key: executor.submit(_run_job, payload, cloudpickle.dumps(job)) for key, job in jobs.items()}
-    while waiting:
-        key = next((key for key, future in waiting.items() if getattr(future, "done", bool)()), next(iter(waiting)))
-        try:
-            outcome = pickle.loads(waiting.pop(key).result())[0]
-        except Exception as error:  # whatever the engine raises for a job that was lost or cancelled
-            outcome = Outcome(error=f"{type(error).__name__}: {error}")
-        yield key, outcome
+def _ending(outcome: Outcome) -> str:
+    return f"failed: {outcome.error.splitlines()[0]}" if outcome.error else duration(outcome.wall_s)
 
 
 def _trial(config: Any, outcomes: list[Outcome]) -> Trial:
@@ -202,12 +208,11 @@ def _equal(one: Any, other: Any) -> bool:
     return (one == other) is True
 
 
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def _short(value: Any) -> str:
-    text = _printable(f"{value:.4g}" if isinstance(value, float) else repr(value))
+    try:
+        text = printable(" ".join((f"{value:.4g}" if isinstance(value, float) else repr(value)).splitlines()))
+    except Exception:  # one result's broken __repr__ must not cost all the results
+        text = f"<{type(value).__name__}>"
     return text if len(text) <= 44 else text[:43] + "…"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import re
 import shutil
 import site
@@ -22,21 +23,28 @@ class Command:
     script: str | None = None
 
     @property
-    def spans_nodes(self) -> bool:
-        """Whether other copies of stepwatch start other parts of this job, and write to the same folder."""
+    def part(self) -> str | None:
+        """Which part of the job this is, if other copies of stepwatch start the rest and write to the same folder."""
         nodes = re.search(r"--(?:nnodes|num.machines)[= ](\S+)", " ".join(self.argv))
-        return bool(nodes and nodes[1] != "1") or int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+        in_tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+        if not in_tasks and (not nodes or nodes[1] == "1"):
+            return None
+        task = os.environ.get("SLURM_PROCID") if in_tasks else None
+        return task or self._node_rank or platform.node()
 
     @property
     def prints_report(self) -> bool:
         """One copy speaks for the whole job."""
-        node = re.search(r"--(?:node|machine).rank[= ](\d+)", " ".join(self.argv))
-        return not self.spans_nodes or (node[1] if node else os.environ.get("SLURM_PROCID", "0")) == "0"
+        return self.part is None or (self._node_rank or os.environ.get("SLURM_PROCID", "0")) == "0"
+
+    @property
+    def _node_rank(self) -> str | None:
+        found = re.search(r"--(?:node|machine).rank[= ](\d+)", " ".join(self.argv))
+        return found[1] if found else None
 
     def environment(self, folder: Path, steps: int | None = None, ops: bool = False) -> dict[str, str]:
         found = {name: value for name, value in os.environ.items() if not name.startswith("STEPWATCH_")}
         wanted: dict[str, object] = {"RUN": folder.resolve(), "SCRIPT": self.script, "STEPS": steps, "OPS": ops}
-        wanted["CUT"] = bool(steps) and self.script is None and "-m" not in self.argv[:2]
         found.update({f"STEPWATCH_{name}": str(value) for name, value in wanted.items() if value})
         if self.argv[0] != sys.executable or not _start_hook_installed():
             found["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE_FOLDER), found.get("PYTHONPATH")]))

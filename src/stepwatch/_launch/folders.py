@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from stepwatch import _format as fmt
@@ -14,28 +15,19 @@ from stepwatch._errors import InputError
 HOME = Path(".stepwatch")
 
 
-def new_run(out: Path | None, shared: bool = False) -> Path:
-    """A folder for one run. The nodes of one job all get the same one."""
-    job = _job_name() if shared else None
+def new_run(out: Path | None, part: str | None = None) -> Path:
+    """A folder for one run. Where a job is started in parts, each names its own, and all get the same folder."""
     if out is not None:
-        if not shared and any(out.glob(f"*{fmt.SUFFIX}")):
+        if part is None and any(out.glob(f"*{fmt.SUFFIX}")):
             raise InputError(f"{out} already holds a recording. Choose another folder, or remove that one.")
         out.mkdir(parents=True, exist_ok=True)
         return out
     HOME.mkdir(exist_ok=True)
     (HOME / ".gitignore").write_text("*\n")
-    if job:
-        (HOME / job).mkdir(exist_ok=True)
-        return HOME / job
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    for attempt in itertools.count():
-        folder = HOME / (f"{stamp}-{attempt}" if attempt else stamp)
-        try:
-            folder.mkdir()
-            break
-        except FileExistsError:
-            continue
-    return folder
+    if part is not None and "SLURM_JOB_ID" in os.environ:
+        step = f"slurm-{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 0)}"
+        return next(folder for folder in _numbered(_safe(step)) if _join(folder, _safe(part)))
+    return next(folder for folder in _numbered(time.strftime("%Y%m%d-%H%M%S")) if _make(folder))
 
 
 def latest_run() -> Path:
@@ -45,7 +37,27 @@ def latest_run() -> Path:
     return max(files, key=lambda file: file.stat().st_mtime).parent
 
 
-def _job_name() -> str | None:
-    if "SLURM_JOB_ID" not in os.environ:
-        return None
-    return re.sub(r"[^\w.-]", "_", f"slurm-{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 0)}")
+def _numbered(name: str) -> Iterator[Path]:
+    yield HOME / name
+    for number in itertools.count(1):
+        yield HOME / f"{name}-{number}"
+
+
+def _make(folder: Path) -> bool:
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+def _join(folder: Path, part: str) -> bool:
+    """Slurm's numbers repeat, outside `srun` and after a requeue. A part that was here before is in a later run."""
+    is_new = _make(folder)
+    if not is_new and any(folder.glob(f"*{fmt.SUFFIX}")) and not any(folder.glob("part-*")):
+        return False  # the first release's folders name no parts
+    return _make(folder / f"part-{part}")
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name)

@@ -35,6 +35,14 @@ def recordings_in(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"*{fmt.SUFFIX}"))
 
 
+def exit_code_in(folder: Path) -> int | None:
+    """The job's exit code, or minus its signal, if the launcher saw it fail."""
+    try:
+        return int((folder / fmt.EXIT_CODE_FILE).read_text())
+    except (OSError, ValueError):
+        return None
+
+
 def read_recording(path: Path) -> Recording:
     try:
         if path.exists() and not path.is_file():

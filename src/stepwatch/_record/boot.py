@@ -6,12 +6,12 @@ import atexit
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from types import FrameType
 from typing import Any
 
-from stepwatch._record import brief
+from stepwatch._record import brief, open_files
 from stepwatch._record.dormant import Dormant
 from stepwatch._record.hooks import Hooks
 from stepwatch._record.imports import after_import
@@ -19,12 +19,14 @@ from stepwatch._record.limit import StepLimit
 from stepwatch._record.listener import Session
 from stepwatch._record.options import Options, from_environment
 from stepwatch._record.patches import hide_frame, unseen
+from stepwatch._record.recorder import Recorder
 from stepwatch._record.session import Recording
 from stepwatch._record.writer import warn
 
 _session = Session()
 _hooks: Hooks | None = None
 _inherited: Options | None = None  # under `stepwatch run`, child processes are recorded too
+on_each_start: list[Callable[[Recorder], None]] = []  # for a plugin, which starts before any recording
 
 
 def active() -> Recording | None:
@@ -53,8 +55,10 @@ def start_from_environment() -> None:
 def start(options: Options, frame: FrameType | None) -> Session:
     with _sparing_the_job():
         recording = Recording(options)
-        if (options.steps or options.seconds) and options.role == "main":
-            recording.steps.listeners.append(StepLimit(recording))
+        if options.cut and options.role == "main":
+            recording.steps.listeners.append(StepLimit(recording, options.cut))
+        for action in on_each_start:
+            action(recording.recorder)
         _switch(recording)
         recording.recorder.start(frame)
         after_import("torch", _use_torch)
@@ -145,6 +149,8 @@ def _in_forked_child() -> None:
     with _sparing_the_job():
         if isinstance(_session, Recording):
             _session.recorder.abandon()
+        if _inherited and _inherited.cut:
+            open_files.note_inherited()
         _switch(Dormant(_inherited, start) if _inherited else Session())
 
 

@@ -42,6 +42,22 @@ def _code_objects(things: Iterable[Any], module: str) -> Iterator[CodeType]:
             yield from _code_objects(thing.co_consts, module)
 
 
+def spans() -> list[tuple[int, int]]:
+    """When the compiler began and ended each piece of work, backward graphs included, on the recorder's clock."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    offset_ns = time.perf_counter_ns() - time.time_ns()
+    found = []
+    for entry in utilities.get_compilation_metrics() if utilities else []:
+        if getattr(entry, "start_time_us", None) and getattr(entry, "end_time_us", None):
+            start_s, end_s = entry.start_time_us * 1e-6, entry.end_time_us * 1e-6
+        elif getattr(entry, "entire_frame_compile_time_s", None):  # before torch 2.6, which times no backward graph
+            start_s, end_s = entry.start_time, entry.start_time + entry.entire_frame_compile_time_s
+        else:
+            continue
+        found.append((int(start_s * 1e9) + offset_ns, int(end_s * 1e9) + offset_ns))
+    return found
+
+
 class Compilations:
     def __init__(self) -> None:
         self._seen_until = time.time()

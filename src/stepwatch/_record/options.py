@@ -11,6 +11,7 @@ class Options(NamedTuple):
     script: str | None = None
     steps: int | None = None
     seconds: float | None = None  # of steps, after which the job is ended
+    cut: str | None = None  # the folder in which the launcher is told of either limit
     ops: bool = False
     role: str = "main"  # or "worker": a DataLoader's process
 
@@ -21,5 +22,6 @@ def from_environment() -> Options:
         script=os.environ.get("STEPWATCH_SCRIPT"),
         steps=int(os.environ.get("STEPWATCH_STEPS") or 0) or None,
         seconds=float(os.environ.get("STEPWATCH_SECONDS") or 0) or None,
+        cut=os.environ.get("STEPWATCH_CUT"),
         ops="STEPWATCH_OPS" in os.environ,
     )

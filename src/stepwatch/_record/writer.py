@@ -7,18 +7,22 @@ import contextlib
 import json
 import os
 import struct
+import sys
 import time
 import zlib
 from operator import sub
 from typing import Any
 
 from stepwatch import _format as fmt
+from stepwatch._words import printable
 
 
 def warn(message: str) -> None:
+    if sys.__stderr__ is None:  # the job began without stderr, so descriptor 2 may be one of its own files
+        return
     # Straight to the descriptor: the script may have replaced or closed sys.stderr.
     with contextlib.suppress(OSError):
-        os.write(2, f"stepwatch: {message}\n".encode(errors="replace"))
+        os.write(2, f"stepwatch: {printable(message)}\n".encode(errors="replace"))
 
 
 def encode(table: bytes, rows: list[Any]) -> bytes:

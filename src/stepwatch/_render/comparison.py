@@ -52,6 +52,8 @@ def _sections(result: Any) -> list[summary.Section]:
 def show(result: Any, file: IO[str]) -> None:
     def paint(out: Console) -> None:
         out.print(terminal.text(_headline(result), "bold"))
+        for sentence in result.unfinished:
+            out.print(terminal.text(sentence, "bold yellow"))
         terminal.print_sections(out, _sections(result), result.notices)
 
     terminal.draw(file, paint)
@@ -63,6 +65,7 @@ def markdown(result: Any) -> str:
         return re.sub(r"[^\w .,:+-]|_", lambda match: f"&#{ord(match[0])};", terminal.CONTROL.sub("?", text))
 
     lines = [f"**{_headline(result)}**"]
+    lines += [f"\n**{literal(sentence)}**" for sentence in result.unfinished]
     for section in _sections(result):
         sides = [":--" if index in section.left else "--:" for index in range(len(section.header))]
         rows = [section.header, sides, *([literal(cell) for cell in row] for row in section.rows)]

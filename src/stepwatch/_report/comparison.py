@@ -42,6 +42,7 @@ class Comparison:
     findings_gone: list[str] = field(default_factory=list)
     settings: dict[str, list[Any]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)  # the runs that crashed or were cut short
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **plain(self)}
@@ -52,9 +53,10 @@ def compare(before: Sequence[Report], after: Sequence[Report], fail_above_pct: f
 
     if len({report.source for report in [*before, *after]}) > 1:
         raise InputError("cannot compare a run with a trace: the profiler slows the steps that it records.")
+    unfinished = _unfinished("Before", before) + _unfinished("After", after)
     by_step = all(report.steps for report in [*before, *after])
     if not by_step and any(report.steps for report in [*before, *after]):
-        raise InputError("cannot compare these: some have steps, and some have none.")
+        raise InputError(" ".join(["cannot compare these: some have steps, and some have none.", *unfinished]))
     sides = [[_steady_times(report) if by_step else _whole_time(report) for report in side] for side in (before, after)]
     levels = [np.log([times.mean() for times in side]) for side in sides]
     (variance_a, freedom_a), (variance_b, freedom_b) = (
@@ -68,6 +70,7 @@ def compare(before: Sequence[Report], after: Sequence[Report], fail_above_pct: f
     before_s, after_s = (math.exp(level.mean()) for level in levels)
     result = Comparison(before_s, after_s, middle, (low, high), verdict, (len(before), len(after)))
     result.regression = fail_above_pct is not None and verdict == "slower" and middle > fail_above_pct
+    result.unfinished = unfinished
     result.phases = _changes(before, after, _phases, result)
     result.lines = _line_changes(before, after, result)
     old, new = _problems(before), _problems(after)
@@ -90,6 +93,14 @@ def compare(before: Sequence[Report], after: Sequence[Report], fail_above_pct: f
     if "batch_size" in result.settings:
         result.notices.append("The batch size differs, so a step is not the same work on both sides.")
     return result
+
+
+def _unfinished(label: str, side: Sequence[Report]) -> list[str]:
+    return [
+        f"{label}{f', run {number}' if len(side) > 1 else ''}: {sentence}"
+        for number, report in enumerate(side, 1)
+        for sentence in report._detail.unfinished
+    ]
 
 
 def _steady_times(report: Report) -> np.ndarray:

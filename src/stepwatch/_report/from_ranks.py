@@ -27,10 +27,9 @@ def build(summaries: Sequence[RankSummary], report_of: Build) -> model.Report:
     _drop_repeats(report, predicted)
     report.verdict = verdict.of_problems(report) or report.verdict
     report.ranks = [model.Rank(r.rank or 0, r.steps, r.wall_s, r.step_s, r.waiting_s, r.ended) for r in ranks]
-    report.notices += [
-        f"Apart from the table of ranks, the figures are those of rank {shown.rank}.",
-        *_gaps(summaries, ranks),
-    ]
+    gaps = _gaps(summaries, ranks)
+    report.notices += [f"Apart from the table of ranks, the figures are those of rank {shown.rank}.", *gaps]
+    report._detail.unfinished += gaps
     return report
 
 

@@ -10,6 +10,7 @@ from stepwatch import _model as model
 from stepwatch._analyse.run import Run
 from stepwatch._analyse.steps import LOOP, STARTUP
 from stepwatch._analyse.trace import operators
+from stepwatch._read.recording import exit_code_in
 from stepwatch._report import lanes, trials, verdict
 from stepwatch._words import count, listing
 
@@ -101,19 +102,32 @@ def _settings(run: Run) -> dict[str, object]:
     return found
 
 
-def _notices(run: Run) -> list[str]:
-    found, last = list(run.recording.notices), run.recording.last
-    reason = last("end").get("reason")
-    if last("fault"):
-        found.append(f"Recording stopped early, after a fault in stepwatch ({last('fault')['error']}).")
+def _unfinished(run: Run) -> list[str]:
+    found = list(run.recording.notices)
+    fault = run.recording.last("fault")
+    reason = run.recording.last("end").get("reason")
+    code = exit_code_in(run.recording.path.parent)
+    if fault:
+        found.append(f"Recording stopped early, after a fault in stepwatch ({fault['error']}).")
     elif reason is None:
         found.append("The job was killed, or is still running. This is the run up to its last second or so.")
-    elif reason == "steps":
+    elif reason == fmt.ENDED_AT_LIMIT:
         found.append(f"--steps ended the job after {count(run.step_count or 0, 'step')}, without running its clean-up.")
-    elif reason != "exit":
+    elif reason == fmt.ENDED_WITH_OTHERS:
+        found.append("--steps ended the job when another of its processes reached the limit.")
+    elif reason != fmt.ENDED_BY_ITSELF:
         found.append(f"The job ended with {reason}. This is the run up to then.")
+    elif code:
+        found.append(f"The job failed, with {f'exit code {code}' if code > 0 else f'signal {-code}'}.")
+    return found
+
+
+def _notices(run: Run) -> list[str]:
+    found = _unfinished(run)
+    last = run.recording.last
+    was_cut = last("end").get("reason") in (fmt.ENDED_AT_LIMIT, fmt.ENDED_WITH_OTHERS)
     limit = run.process.get("step_limit")
-    if limit and reason != "steps" and (run.step_count or limit + 1) > limit:
+    if limit and not was_cut and (run.step_count or limit + 1) > limit:
         found.append("--steps had no effect, since the steps could not be counted as they ran. Call stepwatch.step().")
     if run.settings.get("device", "cpu") != "cpu" and not run.timeline.has_device:
         found.append(
@@ -158,7 +172,7 @@ def _about_operators(run: Run, report: model.Report) -> list[str]:
 
 
 def _detail(run: Run) -> model.Detail:
-    detail = model.Detail(step_times=run.step_times, profiled=run.profiled)
+    detail = model.Detail(step_times=run.step_times, profiled=run.profiled, unfinished=_unfinished(run))
     passes = run.timeline.of_kind(fmt.PASS)
     epochs = np.searchsorted(run.steps.ends, passes[run.steps.zone[passes] == LOOP])
     detail.step_marks = [(int(step), "epoch") for step in np.unique(epochs)[:200] if 0 < step < len(run.steps)]

@@ -44,7 +44,7 @@ def build(profile: Profile, earlier: list[model.Finding] | None = None) -> model
         operators=operators.costliest(profile),
         settings={"gpu": device.name, "ranks": profile.trace.ranks},
         notices=profile.trace.notices + _lacks(profile),
-        _detail=model.Detail(step_times=times),
+        _detail=model.Detail(step_times=times, unfinished=list(profile.trace.notices)),
     )
     if len(times):
         steady = find_steady(times)

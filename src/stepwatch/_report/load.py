@@ -23,7 +23,7 @@ from stepwatch._read.recording import Recording, read_recording, recordings_in
 from stepwatch._read.smi import read_log
 from stepwatch._read.trace import Trace
 from stepwatch._report import from_log, from_ranks, from_run, from_trace
-from stepwatch._words import count
+from stepwatch._words import count, listing
 
 PARALLEL_BYTES = 8 << 20
 MAX_PROCESSES = 8
@@ -124,13 +124,14 @@ def _of_recordings(paths: list[Path], advance: Advance) -> Report:
     paths = [path for path in paths if not path.name.startswith(fmt.WORKER_PREFIX)] or paths
     if len(paths) == 1:
         return from_run.build(_run(paths[0]))
-    summaries, notices = _sorted_out(list(_each(_summarise_run, paths, advance)))
+    summaries, skipped = _sorted_out(list(_each(_summarise_run, paths, advance)))
+    notices = list(skipped)
     training = [summary for summary in summaries if summary.steps] or summaries
     ranked = [summary for summary in training if summary.rank is not None]
     if len(ranked) > 1 or (ranked and (ranked[0].ranks or 1) > 1):
         report = from_ranks.build(ranked, lambda rank, earlier: from_run.build(_run(rank.path), earlier))
     else:
-        main = max(training, key=lambda summary: summary.loop_s)
+        main = max(training, key=lambda summary: (summary.ended == ranks.AT_LIMIT, summary.loop_s))
         report = from_run.build(_run(main.path))
         if len(training) > 1:
             notices.append(
@@ -138,7 +139,16 @@ def _of_recordings(paths: list[Path], advance: Advance) -> Report:
                 f"give its file in {main.path.parent} to `stepwatch report`."
             )
     report.notices += notices
+    report._detail.unfinished += skipped + _failed_processes(summaries, report)
     return report
+
+
+def _failed_processes(summaries: Sequence[ranks.RankSummary], report: Report) -> list[str]:
+    """Those that trained, since a helper is often killed when its work is done."""
+    endings = {summary.ended or "" for summary in summaries if summary.steps} - {ranks.FINISHED}
+    if not endings or report._detail.unfinished:
+        return []
+    return [f"Not all of the job's processes finished ({listing(sorted(endings))})."]
 
 
 def _sorted_out(results: Sequence[Result | str]) -> tuple[list[Result], list[str]]:
@@ -163,6 +173,7 @@ def _summarise_trace(path: Path) -> ranks.RankSummary | str:
 def _of_traces(paths: list[Path], advance: Advance) -> Report:
     if len(paths) > 1:
         summaries, notices = _sorted_out(list(_each(_summarise_trace, paths, advance)))
+        skipped = list(notices)
         if len({summary.rank for summary in summaries} - {None}) < min(len(summaries), 2):
             shown = summaries[-1].path
             report = from_trace.build(Profile(_read_trace(shown)))
@@ -173,6 +184,7 @@ def _of_traces(paths: list[Path], advance: Advance) -> Report:
                 ranked, lambda rank, earlier: from_trace.build(Profile(_read_trace(rank.path)), earlier)
             )
         report.notices += notices
+        report._detail.unfinished += skipped
         return report
     size = max(paths[0].stat().st_size, 1)
     whole = Profile(_read_trace(paths[0], lambda done: advance(done / size)))

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from stepwatch._experiments.tune import changes
 from stepwatch._experiments.tune.editor import Editor
-from stepwatch._experiments.tune.search import Experiment, Search
+from stepwatch._experiments.tune.search import NO_TIME, Experiment, Search
 from stepwatch._model import PROBLEM, SCHEMA, plain
 from stepwatch._render import summary, terminal
 from stepwatch._words import count, duration, size
@@ -19,7 +19,9 @@ def summarise(search: Search) -> dict[str, Any]:
     found = {
         "schema": SCHEMA,
         "steps": search.first.run.step_count,
+        "guard": search.guard.name,
         "baseline_s": search.first.seconds,
+        "compile_s": search.first.compile_s,
         **_combination(search, search.best),
         "may_change_numbers": _combination(search, search.best_with_numerics) if search.best_with_numerics else None,
         "experiments": [_experiment(experiment) for experiment in search.experiments],
@@ -42,6 +44,7 @@ def _experiment(experiment: Experiment) -> dict[str, Any]:
         "predicted_s": experiment.predicted_s,
         "saves_s": experiment.speedup and baseline_s * (1 - 1 / experiment.speedup),
         "interval_s": interval and [baseline_s * (1 - 1 / max(bound, 1e-3)) for bound in interval],
+        "compile_s": experiment.pairs[0][1].compile_s if experiment.pairs else None,
         "failure": experiment.failure,
         "remarks": _remarks(experiment) if experiment.speedup else [],
     }
@@ -83,6 +86,8 @@ def _remarks(experiment: Experiment) -> list[str]:
         found.append("Each worker is a process with memory of its own, which is not counted here.")
     steps = after.run.step_count or 1
     extra_s = float(np.mean([new.one_off_s - old.one_off_s for old, new in experiment.pairs]))
+    if "compile" in experiment.changes:
+        extra_s += max(new.compile_s for _, new in experiment.pairs)
     gain_s = float(
         np.mean([old.seconds - old.one_off_s - new.seconds + new.one_off_s for old, new in experiment.pairs])
     )
@@ -110,6 +115,8 @@ def _about_losses(before: np.ndarray, after: np.ndarray, again: np.ndarray) -> s
 def show(found: dict[str, Any], file: IO[str]) -> None:
     def paint(out: Console) -> None:
         out.print(terminal.text(_headline(found), "bold"))
+        if found["compile_s"]:
+            out.print(terminal.text(f"Compiling is left out. It took {duration(found['compile_s'])} in the first run."))
         sections = [
             _table(title, [e for e in found["experiments"] if e["keeps_arithmetic"] == keeps])
             for keeps, title in ((True, "Changes that keep the arithmetic"), (False, "Changes that may change numbers"))
@@ -134,6 +141,8 @@ def _headline(found: dict[str, Any]) -> str:
         return "Interrupted before any change was confirmed."
     if (found["may_change_numbers"] or {}).get("changes"):
         return "Nothing that keeps the arithmetic helped."
+    if any(experiment["failure"] == NO_TIME for experiment in found["experiments"]):
+        return f"Nothing that was tried helped, {over}. For the rest, raise --budget."
     return (
         f"Nothing helped, {over}."
         if found["experiments"]
@@ -148,7 +157,7 @@ def _table(title: str, experiments: list[dict[str, Any]]) -> summary.Section:
         rows.append(
             [
                 duration(e["predicted_s"]),
-                "failed" if e["failure"] else duration(e["saves_s"]),
+                "failed" if e["failure"] not in (None, NO_TIME) else duration(e["saves_s"]),
                 interval,
                 str(e["runs"]),
                 e["words"],

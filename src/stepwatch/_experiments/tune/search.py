@@ -6,7 +6,7 @@ import contextlib
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,14 +15,20 @@ import numpy as np
 from stepwatch._errors import InputError
 from stepwatch._experiments import statistics
 from stepwatch._experiments.tune import changes
-from stepwatch._experiments.tune.trial import Baseline, Failed, Measured, measure
-from stepwatch._launch.command import Command
+from stepwatch._experiments.tune.guards.choice import Guard
+from stepwatch._experiments.tune.trial import Baseline, Failed, FailedByGuard, Measured, TimedOut, measure
+from stepwatch._messages import say
 from stepwatch._words import count, duration
 
 BASELINE_S = 6
+BASELINES_IN_A_BUDGET = 23  # a smaller budget shortens each run, so that as many still fit
 WORTHWHILE = 1.03
 MAX_ROUNDS = 5
 CONFIRMING_ROUNDS = range(3, 7)
+CONFIRMING_RUNS = 2 * CONFIRMING_ROUNDS.start
+SLACK_S = 15
+COMPILE_SLACK_S = 180
+NO_TIME = "not tried: the budget was too small"
 
 
 @dataclass(eq=False)
@@ -72,53 +78,91 @@ class Experiment:
 
 
 class Search:
-    def __init__(
-        self, job: Command, budget_s: float, steps: int | None, numerics: bool, say: Callable[[str], None]
-    ) -> None:
+    """Within the budget, but for the fewest runs that can confirm a change: a baseline, one try, and three pairs."""
+
+    def __init__(self, guard: Guard, budget_s: float, steps: int | None, numerics: bool) -> None:
+        self.guard = guard
         self.experiments: list[Experiment] = []
         self.best: Experiment | None = None  # of the changes that keep the arithmetic
         self.best_with_numerics: Experiment | None = None
         self.interrupted = False
         self.steps = steps
-        self._job, self._numerics, self._say = job, numerics, say
-        self._budget_s, self._deadline = budget_s, time.monotonic() + budget_s
+        self._numerics = numerics
+        self._budget_s = budget_s
+        self._deadline = time.monotonic() + budget_s
+        self._run_s = 0.0  # what the next run is expected to take
 
-    def run(self) -> None:
-        self._say("Recording a baseline")
-        try:
-            self.first = measure(
-                self._job, {}, max(4 * self._budget_s, 600), self.steps, None if self.steps else BASELINE_S
-            )
-        except Failed as failure:
-            raise InputError(f"the script, with nothing changed, {failure}") from None
+    def run(self, other_guards: Iterator[Guard]) -> None:
+        self.first = self._first_run(other_guards)
         self.baseline = Baseline(self.first)
-        stopped = self.first.run.recording.last("end").get("reason") == "steps"
-        self.steps = self.first.run.step_count if stopped else None
-        self._say(
-            f"Baseline: {count(self.first.run.step_count or 0, 'step')} in {duration(self.first.seconds)} past start-up"
-        )
+        self.steps = self.first.run.step_count if self.first.was_cut else None
+        # Later runs find the compiler's cache warm. Tracing is not cached, and is taken as a quarter of the time.
+        self._run_s = self.first.took_s - 0.75 * self.first.compile_s
+        compiling = f", and {duration(self.first.compile_s)} of compiling" if self.first.compile_s else ""
+        steps = count(self.first.run.step_count or 0, "step")
+        say(f"Baseline: {steps} in {duration(self.first.seconds)} past start-up{compiling}")
         self.interrupted = True
         with contextlib.suppress(KeyboardInterrupt):
             self._search()
             self.interrupted = False
 
+    def _first_run(self, other_guards: Iterator[Guard]) -> Measured:
+        seconds = None if self.steps else min(BASELINE_S, max(self._budget_s / BASELINES_IN_A_BUDGET, 1))
+        while True:
+            say("Recording a baseline")
+            try:
+                return measure(self.guard, {}, max(4 * self._budget_s, 600), self.steps, seconds)
+            except FailedByGuard as failure:
+                other = next(other_guards, None)
+                if other is None:
+                    raise InputError(f"the script {failure}. {self.guard.weakness}") from None
+                say(f"The script {failure}. Trying another guard.", *other.description())
+                self.guard = other
+            except Failed as failure:
+                raise InputError(
+                    f"the script, with nothing changed, {str(failure).rstrip('.')}. "
+                    f"If it works by itself, tune's guard may be the cause. {self.guard.weakness}"
+                ) from None
+
     def _search(self) -> None:
-        names = changes.KEEP_ARITHMETIC + changes.CHANGE_NUMBERS * self._numerics
-        proposals = [(name, proposal) for name in names for proposal in changes.module(name).propose(self.baseline)]
-        for name, proposal in proposals:
-            needed = dict([pair for pair in proposals if pair[0] == proposal.needs][-1:])
-            found = proposal.finding and self.baseline.finding(proposal.finding)
-            if needed or not proposal.needs:
-                self.experiments.append(Experiment({**needed, name: proposal}, found.saves_s if found else None))
-        confirming_s = 2 * CONFIRMING_ROUNDS.start * self.first.took_s * (1 + self._numerics)
-        for number in range(MAX_ROUNDS):
+        self.experiments = self._proposed()
+        if self.experiments and self._spare_s() < self._run_s:
+            needed_s = self._budget_s - self._spare_s() + self._run_s
+            say(f"The budget is too small to confirm a change. If one helps, tune needs about {duration(needed_s)}.")
+        self._try_each_once()
+        for _ in range(1, MAX_ROUNDS):
             undecided = [experiment for experiment in self.experiments if not experiment.decided]
-            if not undecided or (number and self._left_s() < confirming_s + (len(undecided) + 1) * self.first.took_s):
+            if not undecided or self._spare_s() < (len(undecided) + 1) * self._run_s:
                 break
-            self._round(undecided, None if number else self.first)
+            self._round(undecided)
         self.best = self._confirm([e for e in self.experiments if e.keeps_arithmetic])
         if any(e.promising and not e.keeps_arithmetic for e in self.experiments):
-            self.best_with_numerics = self._confirm(self.experiments)
+            if self.best is None or self._left_s() > CONFIRMING_RUNS * self._run_s:
+                self.best_with_numerics = self._confirm(self.experiments)
+            else:
+                say("The budget is too small to confirm the changes that may change numbers as well.")
+
+    def _proposed(self) -> list[Experiment]:
+        """The most promising first, in case the budget does not allow all."""
+        names = changes.KEEP_ARITHMETIC + changes.CHANGE_NUMBERS * self._numerics
+        proposals = [(name, proposal) for name in names for proposal in changes.module(name).propose(self.baseline)]
+        found = []
+        for name, proposal in proposals:
+            needed = dict([pair for pair in proposals if pair[0] == proposal.needs][-1:])
+            finding = proposal.finding and self.baseline.finding(proposal.finding)
+            if needed or not proposal.needs:
+                found.append(Experiment({**needed, name: proposal}, finding.saves_s if finding else None))
+        return sorted(found, key=lambda experiment: (-(experiment.predicted_s or 0), len(experiment.changes)))
+
+    def _try_each_once(self) -> None:
+        for number, experiment in enumerate(self.experiments):
+            # Time is set aside for confirming only once there is something to confirm.
+            has_winner = any(each.promising for each in self.experiments)
+            available_s = self._spare_s() if has_winner else self._left_s()
+            if number and available_s < self._run_s:
+                experiment.failure = NO_TIME
+            elif measured := self._measure(experiment, available_s if number else math.inf):
+                experiment.pairs.append((self.first, measured))
 
     def _confirm(self, experiments: list[Experiment]) -> Experiment | None:
         winners = sorted((e for e in experiments if e.promising), key=lambda e: e.speedup or 0)
@@ -126,41 +170,62 @@ class Search:
             return None
         # Where two values of one setting won, the better one counts.
         combination = Experiment({name: proposal for winner in winners for name, proposal in winner.changes.items()})
-        self._say(f"Confirming on fresh runs: {combination.words}")
+        say(f"Confirming on fresh runs: {combination.words}")
         for number in range(1, CONFIRMING_ROUNDS.stop):
-            self._round([combination], None)
-            enough = number >= CONFIRMING_ROUNDS.start and (
-                combination.established or self._left_s() < 2 * self.first.took_s
-            )
-            if combination.failure or enough:
+            self._round([combination])
+            may_stop = combination.established or self._left_s() < 2 * self._run_s
+            if combination.failure or (number >= CONFIRMING_ROUNDS.start and may_stop):
                 break
         return combination
 
-    def _round(self, experiments: list[Experiment], baseline: Measured | None) -> None:
-        order: list[Experiment | None] = [*experiments, *[None] * (baseline is None)]
+    def _round(self, experiments: list[Experiment]) -> None:
+        """Each of them and the baseline, in random order. After Ctrl-C, the pairs that are whole still count."""
+        order: list[Experiment | None] = [*experiments, None]
         random.shuffle(order)
+        baseline = None
         results: dict[Experiment, Measured] = {}
         for experiment in order:
-            values: dict[str, Any] = {name: p.value for name, p in experiment.changes.items()} if experiment else {}
-            slack_s = 180 if "compile" in values else 15
-            try:
-                measured = measure(self._job, values, 3 * self.first.took_s + slack_s, self.steps)
-                if measured.run.step_count != self.first.run.step_count and self.first.run.steps.signal != "loop":
-                    raise Failed(f"ran {measured.run.step_count} steps, and not {self.first.run.step_count}")
-            except Failed as failure:
-                if experiment is None:
-                    raise InputError(f"the script, run again with nothing changed, {failure}") from None
-                experiment.failure = str(failure)
-                self._say(f"  {experiment.words}: {failure}")
-                continue
-            self._say(f"  {duration(measured.seconds):>8}  {experiment.words if experiment else 'baseline'}")
             if experiment is None:
-                baseline = measured
-            else:
+                baseline = self._measure_baseline()
+            elif measured := self._measure(experiment):
                 results[experiment] = measured
             while baseline is not None and results:
                 done, result = results.popitem()
                 done.pairs.append((baseline, result))
 
+    def _measure_baseline(self) -> Measured:
+        try:
+            measured = self._measure_alike({}, self._patience_s({}), "baseline")
+        except Failed as failure:
+            raise InputError(f"the script, run again with nothing changed, {failure}") from None
+        self._run_s = measured.took_s
+        return measured
+
+    def _measure(self, experiment: Experiment, available_s: float = math.inf) -> Measured | None:
+        values = {name: proposal.value for name, proposal in experiment.changes.items()}
+        patience_s = self._patience_s(values)
+        try:
+            return self._measure_alike(values, min(patience_s, available_s), experiment.words)
+        except Failed as failure:
+            budget_ran_out = isinstance(failure, TimedOut) and available_s < patience_s
+            experiment.failure = NO_TIME if budget_ran_out else str(failure)
+            say(f"  {experiment.words}: {experiment.failure}")
+            return None
+
+    def _measure_alike(self, values: dict[str, Any], timeout_s: float, words: str) -> Measured:
+        measured = measure(self.guard, values, timeout_s, self.steps)
+        if measured.run.step_count != self.first.run.step_count and self.first.run.steps.signal != "loop":
+            raise Failed(f"ran {measured.run.step_count} steps, and not {self.first.run.step_count}")
+        compiling = f" (and {duration(measured.compile_s)} of compiling)" if measured.compile_s else ""
+        say(f"  {duration(measured.seconds):>8}  {words}{compiling}")
+        return measured
+
+    def _patience_s(self, values: dict[str, Any]) -> float:
+        return 3 * self.first.took_s + (COMPILE_SLACK_S if "compile" in values else SLACK_S)
+
     def _left_s(self) -> float:
         return self._deadline - time.monotonic()
+
+    def _spare_s(self) -> float:
+        """What is left once a confirmation has been paid for."""
+        return self._left_s() - CONFIRMING_RUNS * self._run_s

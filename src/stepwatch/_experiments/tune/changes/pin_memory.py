@@ -25,7 +25,9 @@ def apply(torch: Any, value: Any) -> None:
     def without_waiting(original: Any) -> Any:
         def upload(tensor: Any, *args: Any, **kwargs: Any) -> Any:
             # Only from pinned memory: a copy back to the host must wait, or its result would be read too early.
-            if tensor.is_cpu and not any(isinstance(arg, bool) for arg in args) and tensor.is_pinned():
+            # Asking calls CUDA, which fails in a forked worker. CUDA does not count as initialised there.
+            may_ask = tensor.is_cpu and torch.cuda.is_initialized()
+            if may_ask and not any(isinstance(arg, bool) for arg in args) and tensor.is_pinned():
                 kwargs["non_blocking"] = True
             return original(tensor, *args, **kwargs)
 

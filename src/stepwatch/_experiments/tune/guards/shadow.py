@@ -1,18 +1,36 @@
-"""A view of the file system in which changes go to scratch space, and are read back from there."""
+"""A shadow of the file system, kept by Python: changes go to scratch space, and are read back from there."""
 
 from __future__ import annotations
 
 import builtins
+import contextlib
 import errno
+import json
 import os
 import stat
+from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 # Taken before any of them is replaced.
 real = SimpleNamespace(**vars(os), builtin_open=builtins.open)
 GONE = ".stepwatch-gone"
+HALF_COPIED = ".stepwatch-copying"
 SYSTEM = ("/dev/", "/proc/", "/sys/")
+
+
+class FileState(NamedTuple):
+    size: int
+    modified_ns: int
+    inode: int
+
+
+def state_of(path: str) -> FileState | None:
+    """None for a folder, and for what does not exist."""
+    status = _status(path)
+    if status is None or stat.S_ISDIR(status.st_mode):
+        return None
+    return FileState(status.st_size, status.st_mtime_ns, status.st_ino)
 
 
 def _status(path: str) -> os.stat_result | None:
@@ -27,6 +45,11 @@ def _is_folder(path: str) -> bool:
     return status is not None and stat.S_ISDIR(status.st_mode)
 
 
+def _is_link(path: str) -> bool:
+    status = _status(path)
+    return status is not None and stat.S_ISLNK(status.st_mode)
+
+
 def failure(number: int, path: str) -> OSError:
     return OSError(number, os.strerror(number), path)
 
@@ -34,19 +57,53 @@ def failure(number: int, path: str) -> OSError:
 def _make_folders(path: str) -> None:
     if _status(path) is None:
         _make_folders(os.path.dirname(path))
-        try:  # noqa: SIM105
+        with contextlib.suppress(FileExistsError):  # another of the job's processes was quicker
             real.mkdir(path)
-        except FileExistsError:
-            pass  # another of the job's processes was quicker
 
 
-class Overlay:
+def _copy(source: str, target: str, keep: bool = True) -> None:
+    """Other processes never see it half made. If one of them is quicker, its copy stands, since it may be in use."""
+    status = real.lstat(source)
+    if stat.S_ISLNK(status.st_mode):
+        with contextlib.suppress(FileExistsError):
+            real.symlink(real.readlink(source), target)
+        return
+    partial = os.path.join(os.path.dirname(target), os.urandom(8).hex() + HALF_COPIED)
+    try:
+        with real.builtin_open(source, "rb") as old, real.builtin_open(partial, "wb") as new:
+            while keep and (block := old.read(1 << 20)):
+                new.write(block)
+        real.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))
+        real.chmod(partial, stat.S_IMODE(status.st_mode) | stat.S_IWUSR)
+        with contextlib.suppress(FileExistsError):
+            real.link(partial, target)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            real.unlink(partial)
+
+
+def _replace(source: str, target: str) -> None:
+    try:
+        real.replace(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # the first version of Landlock refuses a move between folders
+            raise
+        with contextlib.suppress(FileNotFoundError):
+            real.unlink(target)
+        _copy(source, target)
+        real.unlink(source)
+
+
+class Shadow:
     """Its state is all in files, so that the job's processes share it."""
 
-    def __init__(self, scratch: str) -> None:
+    def __init__(self, scratch: str, unguarded: str = "") -> None:
         self.scratch = os.path.join(os.path.realpath(scratch), "")
         self._upper, self._gone = self.scratch + "files", self.scratch + "gone"
         self._journal = self.scratch + "journal"  # grows with each change, which empties every process's cache
+        self._seen_file = self.scratch + "seen"  # for the tripwire
+        self._unguarded = unguarded
+        self._seen: set[str] = set()
         self._version = -1
         self._unchanged: set[str] = set()
         self._folders: dict[str, tuple[str, bool] | None] = {}
@@ -69,11 +126,47 @@ class Overlay:
         if state is None or name in ("", ".", ".."):
             return False
         found = os.path.join(state[0], name)
-        changed = (self.upper(found), self._marker(found)) if state[1] else ()
-        unchanged = all(_status(each) is None for each in changed)
-        if unchanged and key is folder:
+        if _is_link(found):  # what it leads to may have changed
+            return False
+        self.note_seen(found)
+        if state[1]:  # another process may be about to write here, so the answer is not kept
+            return _status(self.upper(found)) is None and _status(self._marker(found)) is None
+        if key is folder:
             self._unchanged.add(path)
-        return unchanged
+        return True
+
+    def note_seen(self, name: str) -> None:
+        """What the script has read, it may have backed up, and may then overwrite in native code."""
+        if name in self._seen or not name.startswith(self._unguarded) or "site-packages" in name:
+            return
+        self._seen.add(name)
+        if state := state_of(name):
+            with real.builtin_open(self._seen_file, "ab") as file:
+                file.write(json.dumps([name, *state]).encode() + b"\n")
+
+    def files_seen(self) -> dict[str, FileState]:
+        """Each as it was when the run first saw it."""
+        found: dict[str, FileState] = {}
+        # There may be none, and a kill may have cut the last line.
+        with contextlib.suppress(FileNotFoundError, ValueError), real.builtin_open(self._seen_file) as file:
+            for name, *state in map(json.loads, file):
+                found.setdefault(name, FileState(*state))
+        return found
+
+    def diverted_files(self) -> Iterator[tuple[str, str]]:
+        """Where each one is, and where the script meant it to be."""
+        for folder, _, names in os.walk(self._upper):
+            for copy in (os.path.join(folder, name) for name in names if not name.endswith(HALF_COPIED)):
+                yield copy, self._virtual(copy)
+
+    def new_names(self) -> set[str]:
+        """Of the files and folders that exist only here, without their extensions."""
+        return {
+            name.partition(".")[0]
+            for folder, folders, files in os.walk(self._upper)
+            for name in folders + files
+            if _status(self._virtual(os.path.join(folder, name))) is None
+        }
 
     def _note_change(self) -> None:
         with real.builtin_open(self._journal, "ab") as journal:
@@ -165,22 +258,19 @@ class Overlay:
             return self.upper(name)
         if not self.is_folder(os.path.dirname(name)):
             raise failure(errno.ENOENT, name)
+        self.note_seen(name)
         if _status(self.upper(name)) is None:
             _make_folders(os.path.dirname(self.upper(name)))
             self._note_change()
         if status is not None and source == name:
-            if stat.S_ISLNK(status.st_mode):
-                real.symlink(real.readlink(name), self.upper(name))
-            else:
-                with real.builtin_open(name, "rb") as old, real.builtin_open(self.upper(name), "wb") as new:
-                    while keep and (block := old.read(1 << 20)):
-                        new.write(block)
+            _copy(name, self.upper(name), keep)
         return self.upper(name)
 
     def names(self, name: str) -> list[str]:
         found = set(real.listdir(self.shown(name)))
         found.update(real.listdir(self.upper(name)) if _is_folder(self.upper(name)) else [])
-        return sorted(entry for entry in found if self.exists(os.path.join(name, entry)))
+        whole = (entry for entry in found if not entry.endswith(HALF_COPIED))
+        return sorted(entry for entry in whole if self.exists(os.path.join(name, entry)))
 
     def is_touched(self, name: str) -> bool:
         return (
@@ -206,7 +296,7 @@ class Overlay:
             for entry in self.names(source):
                 self.move(os.path.join(source, entry), os.path.join(target, entry))
         elif self.exists(source):
-            real.replace(self.writable(source, True), self.writable(target, False))
+            _replace(self.writable(source, True), self.writable(target, False))
             if not self.exists(source):
                 return
         self.delete(source)

@@ -1,0 +1,107 @@
+"""Diverts the common functions that open their files in native code, past Python's own."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
+
+from stepwatch._record.imports import after_import
+
+if TYPE_CHECKING:
+    from stepwatch._experiments.tune.guards.diversion import Diverter
+
+
+def divert(diverter: Diverter) -> None:
+    after_import("torch", functools.partial(_torch, diverter))
+    after_import("safetensors", functools.partial(_safetensors, diverter))
+    after_import("sqlite3", functools.partial(_sqlite, diverter))
+    after_import("subprocess", lambda subprocess: _wrap(subprocess.Popen, "__init__", 10, "cwd", diverter.for_reading))
+    after_import("_winapi", functools.partial(_windows_copy, diverter))
+
+
+def sqlite_file(database: Any) -> str | None:
+    """The file that a connection can change, if there is one."""
+    name = os.fsdecode(database)
+    if name.startswith("file:"):
+        name, _, options = re.sub(r"^file:(//[^/]*)?", "", name).partition("?")
+        name = "" if re.search(r"mode=(memory|ro)\b", options) else unquote(name)
+    return None if name in ("", ":memory:") else name
+
+
+def _wrap(owner: Any, name: str, position: int, keyword: str, move: Callable[[Any], Any]) -> None:
+    """Pass one argument through `move`, if it is a path."""
+    original = getattr(owner, name, None)
+    if original is None:
+        return
+
+    def moved(value: Any) -> Any:
+        return move(value) if isinstance(value, (str, os.PathLike)) else value
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if position < len(args):
+            args = (*args[:position], moved(args[position]), *args[position + 1 :])
+        if keyword in kwargs:
+            kwargs[keyword] = moved(kwargs[keyword])
+        return original(*args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def _windows_copy(diverter: Diverter, winapi: Any) -> None:
+    """From Python 3.12, shutil.copy2 and copytree call this."""
+    _wrap(winapi, "CopyFile2", 0, "existing_file_name", diverter.for_reading)
+    _wrap(winapi, "CopyFile2", 1, "new_file_name", diverter.for_replacing)
+
+
+def _torch(diverter: Diverter, torch: Any) -> None:
+    for owner in (torch, torch.serialization):
+        _wrap(owner, "save", 1, "f", diverter.for_replacing)
+        _wrap(owner, "load", 0, "f", diverter.for_reading)
+    for owner in (torch._C.ScriptModule, torch._C.ScriptFunction):
+        for name in ("save", "_save_for_mobile"):
+            _wrap(owner, name, 1, "filename", diverter.for_replacing)
+    _wrap(torch._C.PyTorchFileWriter, "__init__", 1, "file_name", diverter.for_replacing)
+    _wrap(torch.jit, "load", 0, "f", diverter.for_reading)
+
+
+def _safetensors(diverter: Diverter, safetensors: Any) -> None:
+    _wrap(safetensors, "serialize_file", 1, "filename", diverter.for_replacing)
+    _wrap(safetensors, "safe_open", 0, "filename", diverter.for_reading)
+
+
+def _sqlite(diverter: Diverter, sqlite3: Any) -> None:
+    def moved(database: Any) -> Any:
+        file = sqlite_file(database)
+        if file is None:
+            return database
+        # Rows that were committed a moment ago may still be in the log beside it.
+        if diverter.for_reading(file) == file and os.path.exists(f"{file}-wal"):
+            diverter.for_changing(f"{file}-wal")
+        copy = diverter.for_changing(file)
+        return f"file:{quote(copy)}?{str(database).partition('?')[2]}" if str(database).startswith("file:") else copy
+
+    def refuse_real_files(action: int, name: str | None, *_: Any) -> int:
+        """ATTACH and VACUUM INTO name their file in SQL, where it cannot be diverted. A parameter's name is None."""
+        if action != sqlite3.SQLITE_ATTACH:
+            return sqlite3.SQLITE_OK
+        is_safe = name is not None and not diverter.is_real(sqlite_file(name))
+        return sqlite3.SQLITE_OK if is_safe else sqlite3.SQLITE_DENY
+
+    def with_authorizer(connect: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(connect)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            connection = connect(*args, **kwargs)
+            connection.set_authorizer(refuse_real_files)
+            return connection
+
+        return wrapper
+
+    for owner in (sqlite3, sqlite3.dbapi2):
+        _wrap(owner, "connect", 0, "database", moved)
+        if diverter.is_only_guard:
+            owner.connect = with_authorizer(owner.connect)
