@@ -1,4 +1,6 @@
 import contextlib
+import io
+import itertools
 import signal
 import subprocess
 import sys
@@ -8,7 +10,7 @@ import pytest
 from harness import ROOT, tree
 
 from stepwatch._cli import outputs
-from stepwatch._experiments.tune import changes, search, trial
+from stepwatch._experiments.tune import changes, outcome, search, trial
 from stepwatch._experiments.tune.editor import Editor
 from stepwatch._experiments.tune.guards import choice
 from stepwatch._launch.command import Command
@@ -132,24 +134,43 @@ def test_compiling_is_cached_between_runs_and_timed_apart(space, refused):
     assert cold_s - warm_s > 3 and first_s < 2 and tree(space.folder) == before
 
 
-@pytest.mark.parametrize("budget_s, runs", [(1000, 22), (140, 14), (100, 10), (5, 8)])
-def test_the_budget_holds_but_for_the_fewest_runs_that_confirm(monkeypatch, budget_s, runs):
-    """On a made-up clock: each run takes 10 s, and each of 7 changes halves the steps' time."""
+def made_up_search(monkeypatch, budget_s, tuned_s):
+    """On a made-up clock. A run starts up in 9 s and has 1 s of steps, which each of 7 changes makes the next of `tuned_s`."""
     clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    tuned_s = itertools.cycle(tuned_s)
 
     def measure(guard, wanted, *_):
-        clock.now += 10
-        run = types.SimpleNamespace(step_count=9)
-        return types.SimpleNamespace(run=run, took_s=10, compile_s=0, seconds=0.5 if wanted else 1, was_cut=True)
+        seconds = next(tuned_s) if wanted else 1
+        clock.now += 9 + seconds
+        return types.SimpleNamespace(
+            run=types.SimpleNamespace(step_count=9),
+            **{"took_s": 9 + seconds, "seconds": seconds, "compile_s": 0, "one_off_s": 0, "was_cut": True},
+            **{"losses": [], "peak_bytes": 0},
+        )
 
+    baseline = types.SimpleNamespace(report=types.SimpleNamespace(findings=[]))
     proposer = types.SimpleNamespace(propose=lambda baseline: [changes.Proposal(1, "a change")])
     monkeypatch.setattr(search, "time", clock)
     monkeypatch.setattr(search, "measure", measure)
-    monkeypatch.setattr(search, "Baseline", lambda measured: None)
+    monkeypatch.setattr(search, "Baseline", lambda measured: baseline)
     monkeypatch.setattr(changes, "module", lambda name: proposer)
-    found = search.Search(None, budget_s, None, False)
+    found = search.Search(choice.ViewGuard, budget_s, None, False)
     found.run(iter([]))
-    assert clock.now == 10 * runs and found.best.established
+    return found, clock.now
+
+
+@pytest.mark.parametrize("budget_s, tried", [(1000, 7), (140, 7), (100, 3), (60, 1), (5, 1)])
+def test_the_budget_holds_but_for_the_six_runs_that_confirm(monkeypatch, budget_s, tried):
+    found, took_s = made_up_search(monkeypatch, budget_s, [0.5])
+    assert took_s <= max(budget_s, 60) and found.best.established
+    assert sum(bool(experiment.pairs) for experiment in found.experiments) == tried
+
+
+def test_a_gain_that_the_budget_leaves_unconfirmed_is_not_called_nothing(monkeypatch):
+    found, _ = made_up_search(monkeypatch, 60, [0.5, 0.8, 0.2])
+    shown = io.StringIO()
+    outcome.show(outcome.summarise(found), shown)
+    assert shown.getvalue().startswith("Not confirmed: it looked 2.32 times as fast")
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from psutil import Process
 
-# These free the shared memory of processes that have died, and then end by themselves.
-JANITORS = ("resource_tracker", "torch_shm_manager")
+# These free the shared memory and scratch space of processes that have died, and then end by themselves.
+JANITORS = ("resource_tracker", "torch_shm_manager", "stepwatch._launch.keeper")
 PATIENCE_S = 2
 POLL_S = 0.01
 

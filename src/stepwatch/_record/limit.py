@@ -18,6 +18,7 @@ from stepwatch import _format as fmt
 from stepwatch._record import open_files
 from stepwatch._record.session import Recording
 
+UNTIMED_STEPS = 2  # compiling, in these, could use up all the time
 MIN_TIMED_STEPS = 6
 RANK_WAIT_S = 20
 LAUNCHER_WAIT_S = 40  # longer than the launcher waits for files that are being written
@@ -58,7 +59,8 @@ class StepLimit:
         options = self._recorder.options
         if not options.seconds:
             return done >= (options.steps or 0)
-        self._began = self._began or time.monotonic()
+        if done <= UNTIMED_STEPS or not self._began:
+            self._began = time.monotonic()
         # Workers start again at an epoch's boundary, so two boundaries are worth waiting for.
         awaited = self._recording.loaders.have_workers and self._recording.loaders.passes < 3
         return done >= MIN_TIMED_STEPS and time.monotonic() - self._began > options.seconds * (2 if awaited else 1)

@@ -21,9 +21,10 @@ def summarise(search: Search) -> dict[str, Any]:
         "steps": search.first.run.step_count,
         "guard": search.guard.name,
         "baseline_s": search.first.seconds,
-        "compile_s": search.first.compile_s,
+        "compile_s": search.compile_s,
         **_combination(search, search.best),
         "may_change_numbers": _combination(search, search.best_with_numerics) if search.best_with_numerics else None,
+        "unconfirmed_speedup": _unconfirmed(search.best),
         "experiments": [_experiment(experiment) for experiment in search.experiments],
         "interrupted": search.interrupted,
     }
@@ -31,6 +32,11 @@ def summarise(search: Search) -> dict[str, Any]:
     problems = [f for f in search.baseline.report.findings if f.severity == PROBLEM and f.kind not in predicted]
     found["not_tried"] = [f"{f.title}{f' ({f.place})' if f.place else ''}. {f.fix}" for f in problems]
     return plain(found)
+
+
+def _unconfirmed(best: Experiment | None) -> float | None:
+    """A change that won every pair, but by amounts too uneven for so few to establish, is not "nothing"."""
+    return best.speedup if best and best.promising and not best.established else None
 
 
 def _experiment(experiment: Experiment) -> dict[str, Any]:
@@ -139,6 +145,10 @@ def _headline(found: dict[str, Any]) -> str:
         return f"{found['speedup']:.2f} times as fast past start-up (95% interval {low:.2f} to {high:.2f}), {over}."
     if found["interrupted"]:
         return "Interrupted before any change was confirmed."
+    if found["unconfirmed_speedup"]:
+        return (
+            f"Not confirmed: it looked {found['unconfirmed_speedup']:.2f} times as fast, but runs vary. Raise --budget."
+        )
     if (found["may_change_numbers"] or {}).get("changes"):
         return "Nothing that keeps the arithmetic helped."
     if any(experiment["failure"] == NO_TIME for experiment in found["experiments"]):

@@ -24,8 +24,10 @@ BASELINE_S = 6
 BASELINES_IN_A_BUDGET = 23  # a smaller budget shortens each run, so that as many still fit
 WORTHWHILE = 1.03
 MAX_ROUNDS = 5
-CONFIRMING_ROUNDS = range(3, 7)
-CONFIRMING_RUNS = 2 * CONFIRMING_ROUNDS.start
+FEWEST_PAIRS = 3  # of a baseline's run and a change's, to confirm the change
+MOST_PAIRS = 6
+CONFIRMING_RUNS = 2 * FEWEST_PAIRS
+MOST_COMPILING = 10  # times the steps' own time, in a baseline
 SLACK_S = 15
 COMPILE_SLACK_S = 180
 NO_TIME = "not tried: the budget was too small"
@@ -58,7 +60,10 @@ class Experiment:
     @property
     def established(self) -> bool:
         return bool(
-            self.interval and self.interval[0] > 1 and len(self.pairs) >= 3 and (self.speedup or 0) > WORTHWHILE
+            self.interval
+            and self.interval[0] > 1
+            and len(self.pairs) >= FEWEST_PAIRS
+            and (self.speedup or 0) > WORTHWHILE
         )
 
     @property
@@ -78,7 +83,7 @@ class Experiment:
 
 
 class Search:
-    """Within the budget, but for the fewest runs that can confirm a change: a baseline, one try, and three pairs."""
+    """Within the budget, but for the fewest runs that can confirm a change: three pairs."""
 
     def __init__(self, guard: Guard, budget_s: float, steps: int | None, numerics: bool) -> None:
         self.guard = guard
@@ -94,13 +99,16 @@ class Search:
 
     def run(self, other_guards: Iterator[Guard]) -> None:
         self.first = self._first_run(other_guards)
+        self.compile_s = self.first.compile_s  # with the caches as the user has them
+        if self.compile_s > MOST_COMPILING * self.first.seconds:
+            # Beside so much compiling, what the steps lose would look too small to try a fix for.
+            say(f"Compiling took {duration(self.compile_s)}. Later runs find its cache warm.")
+            self.first = self._first_run(iter([]))
         self.baseline = Baseline(self.first)
         self.steps = self.first.run.step_count if self.first.was_cut else None
-        # Later runs find the compiler's cache warm. Tracing is not cached, and is taken as a quarter of the time.
-        self._run_s = self.first.took_s - 0.75 * self.first.compile_s
-        compiling = f", and {duration(self.first.compile_s)} of compiling" if self.first.compile_s else ""
+        self._run_s = self.first.took_s - self.first.compile_s
         steps = count(self.first.run.step_count or 0, "step")
-        say(f"Baseline: {steps} in {duration(self.first.seconds)} past start-up{compiling}")
+        say(f"Baseline: {steps} in {duration(self.first.seconds)} past start-up{_and_compiling(self.first)}")
         self.interrupted = True
         with contextlib.suppress(KeyboardInterrupt):
             self._search()
@@ -126,9 +134,6 @@ class Search:
 
     def _search(self) -> None:
         self.experiments = self._proposed()
-        if self.experiments and self._spare_s() < self._run_s:
-            needed_s = self._budget_s - self._spare_s() + self._run_s
-            say(f"The budget is too small to confirm a change. If one helps, tune needs about {duration(needed_s)}.")
         self._try_each_once()
         for _ in range(1, MAX_ROUNDS):
             undecided = [experiment for experiment in self.experiments if not experiment.decided]
@@ -170,13 +175,21 @@ class Search:
             return None
         # Where two values of one setting won, the better one counts.
         combination = Experiment({name: proposal for winner in winners for name, proposal in winner.changes.items()})
+        # The best of several may have been lucky. One that had no rival was not chosen, so its runs count.
+        if sum(bool(experiment.pairs) for experiment in self.experiments) == 1:
+            combination.pairs = list(winners[0].pairs)
         say(f"Confirming on fresh runs: {combination.words}")
-        for number in range(1, CONFIRMING_ROUNDS.stop):
+        over_s = 2 * (FEWEST_PAIRS - len(combination.pairs)) * self._run_s - self._left_s()
+        if over_s > 0:
+            say(f"The fewest runs that can confirm it may take {duration(over_s)} more than the budget. Ctrl-C stops.")
+        while not combination.failure and self._needs_another_pair(combination):
             self._round([combination])
-            may_stop = combination.established or self._left_s() < 2 * self._run_s
-            if combination.failure or (number >= CONFIRMING_ROUNDS.start and may_stop):
-                break
         return combination
+
+    def _needs_another_pair(self, combination: Experiment) -> bool:
+        pairs = len(combination.pairs)
+        may_go_on = pairs < MOST_PAIRS and self._left_s() >= 2 * self._run_s
+        return pairs < FEWEST_PAIRS or (may_go_on and not combination.established)
 
     def _round(self, experiments: list[Experiment]) -> None:
         """Each of them and the baseline, in random order. After Ctrl-C, the pairs that are whole still count."""
@@ -198,7 +211,6 @@ class Search:
             measured = self._measure_alike({}, self._patience_s({}), "baseline")
         except Failed as failure:
             raise InputError(f"the script, run again with nothing changed, {failure}") from None
-        self._run_s = measured.took_s
         return measured
 
     def _measure(self, experiment: Experiment, available_s: float = math.inf) -> Measured | None:
@@ -216,8 +228,9 @@ class Search:
         measured = measure(self.guard, values, timeout_s, self.steps)
         if measured.run.step_count != self.first.run.step_count and self.first.run.steps.signal != "loop":
             raise Failed(f"ran {measured.run.step_count} steps, and not {self.first.run.step_count}")
-        compiling = f" (and {duration(measured.compile_s)} of compiling)" if measured.compile_s else ""
-        say(f"  {duration(measured.seconds):>8}  {words}{compiling}")
+        if "compile" not in values:
+            self._run_s = measured.took_s - measured.seconds + self.first.seconds
+        say(f"  {duration(measured.seconds):>8}  {words}{_and_compiling(measured)}")
         return measured
 
     def _patience_s(self, values: dict[str, Any]) -> float:
@@ -229,3 +242,7 @@ class Search:
     def _spare_s(self) -> float:
         """What is left once a confirmation has been paid for."""
         return self._left_s() - CONFIRMING_RUNS * self._run_s
+
+
+def _and_compiling(measured: Measured) -> str:
+    return f" (and {duration(measured.compile_s)} of compiling)" if measured.compile_s else ""
