@@ -39,7 +39,7 @@ def test_a_gap_within_the_spread_of_runs_is_inconclusive(space, old, new):
     assert done.returncode == 0 and done.stdout.startswith("Inconclusive")
 
 
-@pytest.mark.parametrize("loss", ["| true", ">&-", ">/dev/full"])
+@pytest.mark.parametrize("loss", ["| true", ">&-", ">/dev/full", "--markdown /dev/stdout | true"])
 def test_the_exit_code_does_not_depend_on_stdout(space, loss):
     record(space.folder / "old", [0.1])
     record(space.folder / "new", [30])
@@ -67,11 +67,11 @@ def test_a_rank_that_was_killed_is_named(space):
         (space.folder / side).mkdir()
         for rank in range(2):
             machine = Machine(rank=(rank, 2))
-            for _ in range(50):
+            for _ in range(50 if side == "old" else 99):
                 machine.step()
             machine.save(space.folder / side / f"main-{rank}.stepwatch", ended=(side, rank) != ("old", 1))
     said = space.stepwatch("compare", "old", "new").stdout
-    assert "Before: Killed" in said and "After:" not in said
+    assert "Before: Killed" in said and "After:" not in said and "after 50 steps, and the other after 99" in said
 
 
 def test_metrics_are_flat_and_leave_out_the_unmeasured(tmp_path):

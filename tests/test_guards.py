@@ -50,6 +50,7 @@ with sqlite3.connect("results.db") as results: results.execute("delete from runs
 assert sqlite3.connect("results.db").execute("select * from runs").fetchall() == []
 sqlite3.dbapi2.connect("second.db").execute("create table t (a)")
 sqlite3.connect("file:third.db?mode=rwc", uri=True).execute("create table t (a)")
+sqlite3.connect("file:third.db?mode=ro", uri=True).execute("select * from t")
 torch.jit.trace(lambda x: x + 1, torch.ones(1)).save("traced.pt")
 torch.jit.script(nn.Linear(1, 1)).save("scripted.pt")
 assert all(map(os.path.exists, ["second.db", "third.db", "traced.pt", "scripted.pt"]))
@@ -187,8 +188,8 @@ def test_without_a_guard_a_native_writer_runs_once_and_loses_no_backup(project, 
     results = (project.folder / "results.db").read_bytes()
     done = tune(project, "both", env={"TMPDIR": tempfile.mkdtemp(dir=project.folder.parent)})
     assert done.returncode == 2 and "stopped, because" in done.stderr and "Baseline:" not in done.stderr
-    assert {file.name: file.read_bytes() for file in (project.folder / "backup").iterdir()} == old
-    assert (project.folder / "results.db").read_bytes() == results
+    assert {file.name: file.read_bytes() for file in (project.folder / "backup.from-tune").iterdir()} == old
+    assert (project.folder / "results.db").read_bytes() == results and not (project.folder / "backup").exists()
     assert (project.folder / "results.db.from-tune").read_text() == "of this run"
 
 
@@ -202,10 +203,31 @@ def test_a_backup_outside_the_project_survives_a_native_overwrite(space, refused
             prelude="",
         )
         tune(space, refused, env={"TMPDIR": tempfile.mkdtemp(dir=space.folder.parent)})
-        assert Path(f"{model}.bak").read_text() == "a week of training"
+        assert Path(f"{model}.bak.from-tune").read_text() == "a week of training"
 
 
-@pytest.mark.parametrize("write", [NATIVE["attach"], "import io\nio.FileIO('kept/best.pt', 'w')"], ids=["sql", "raw"])
+@pytest.mark.parametrize("through_link", [True, False])
+def test_without_a_guard_no_second_run_rotates_a_backup_away(space, tmp_path_factory, through_link):
+    store = tmp_path_factory.mktemp("store")
+    (store / "best.pt").write_text("a week of training")
+    if through_link:
+        (space.folder / "saved").symlink_to(store)
+        (space.folder / "rotate.sh").write_text("mv saved/best.pt saved/prev.pt; echo short > saved/best.pt")
+    command = "sh rotate.sh" if through_link else f"mv {store}/best.pt {store}/prev.pt; echo short > {store}/best.pt"
+    space.write(f"import os\nos.system({command!r})", prelude="")
+    assert "stopped, because" in tune(space, "both", env={"TMPDIR": str(tmp_path_factory.mktemp("t"))}).stderr
+    assert (store / "prev.pt").read_text() == "a week of training"
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        NATIVE["attach"],
+        "import io\nio.FileIO('kept/best.pt', 'w')",
+        "import os\nos.remove('latest')\nos.system('echo > latest')",
+    ],
+    ids=["sql", "raw", "link"],
+)
 def test_without_a_guard_python_still_refuses_what_it_cannot_divert(project, write):
     project.write(write, prelude="")
     assert "guard was the cause" in tune_leaving_all_as_it_was(project, "both").stderr

@@ -92,6 +92,12 @@ def test_ctrl_z_stops_both_and_fg_resumes_both(space, send):
     assert launcher.returncode == 0
 
 
+def test_the_exit_code_survives_an_ignored_sigchld(space):
+    space.write("import signal\nraise SystemExit(3 + (signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN))", prelude="")
+    ignoring = {"preexec_fn": lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)}
+    assert space.stepwatch("run", "train.py", **ignoring).returncode == 4
+
+
 def test_a_crash_is_passed_on_without_a_core_of_the_launchers(space):
     most = resource.getrlimit(resource.RLIMIT_CORE)[1]
     if not most:

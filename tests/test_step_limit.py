@@ -1,11 +1,16 @@
 """`--steps` ends the whole job, and no part of it goes on with the results of a short run."""
 
+import gzip
 import socket
 import subprocess
 import sys
+import zipfile
 
+import h5py
 import pytest
 from harness import STEPWATCH
+
+from stepwatch._launch.folders import Part, new_run
 
 TRAIN = """
 import os, subprocess, sys
@@ -86,7 +91,7 @@ def test_a_checkpoint_that_is_being_written_is_finished(space):
         def save():
             with open("last.pt", "wb", 0) as file:
                 for _ in range(100):
-                    file.write(b".")
+                    file.write(b"." * 100_000)
                     time.sleep(0.02)
         model = nn.Linear(8, 1)
         model(torch.ones(8)).sum().backward()
@@ -95,7 +100,42 @@ def test_a_checkpoint_that_is_being_written_is_finished(space):
             model(torch.ones(8)).sum().backward()
     """)
     cut(space)
-    assert (space.folder / "last.pt").read_text() == "." * 100
+    assert (space.folder / "last.pt").stat().st_size == 100 * 100_000
+
+
+def test_a_busy_log_does_not_put_the_end_off_and_archives_keep_their_entries(space, best):
+    with zipfile.ZipFile(space.folder / "all.zip", "w") as archive:
+        archive.writestr("old", "old")
+    (space.folder / "log.gz").write_bytes(gzip.compress(b"old "))
+    space.write("""
+        import gzip, h5py, threading, zipfile
+        def log_and_give_up():
+            with open("busy", "wb", 0) as log:
+                for _ in range(200):
+                    log.write(b".")
+                    time.sleep(0.05)
+            open("best.pt", "w").write("overwritten")
+        archive, packed, table = zipfile.ZipFile("all.zip", "a"), gzip.open("log.gz", "at"), h5py.File("all.h5", "w")
+        archive.writestr("new", "new")
+        packed.write("new")
+        table["new"] = 1
+        model = nn.Linear(8, 1)
+        model(torch.ones(8)).sum().backward()
+        threading.Thread(target=log_and_give_up).start()
+        while True:
+            model(torch.ones(8)).sum().backward()
+    """)
+    cut(space)
+    assert zipfile.ZipFile(space.folder / "all.zip").namelist() == ["old", "new"]
+    assert gzip.decompress((space.folder / "log.gz").read_bytes()) == b"old new"
+    assert list(h5py.File(space.folder / "all.h5")) == ["new"]
+
+
+def test_a_requeued_job_of_another_size_shares_one_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    names = [{new_run(None, Part(str(task), str(tasks))).name for task in range(tasks)} for tasks in (2, 4, 2)]
+    assert names == [{"slurm-7.0"}, {"slurm-7.0-1"}, {"slurm-7.0-2"}]
 
 
 def test_two_nodes_without_a_shared_disk_end_together(space, best):

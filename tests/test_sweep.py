@@ -56,11 +56,13 @@ def test_a_trial_ends_as_a_program_does(space):
 def test_the_set_up_is_run_and_cleaned_up_once_and_its_files_serve_every_trial(space):
     (space.folder / "data").write_text("header\n" + "row\n" * 50_000)
     source = """
-        import atexit, tempfile
+        import atexit, logging.handlers, tempfile
         def setup():
             data, logs = open("data"), [open(mode, mode) for mode in ("w", "a", "w+")]
             data.readline()
             for log in logs: log.write("header ")
+            logging.root.addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler("logged")))
+            logging.warning("once")
             atexit.register(lambda: open("ends", "a").write("."))
             return data, logs, tempfile.TemporaryDirectory(dir="."), tempfile.NamedTemporaryFile(dir=".")
         def trial(config, shared):
@@ -71,6 +73,7 @@ def test_the_set_up_is_run_and_cleaned_up_once_and_its_files_serve_every_trial(s
     """
     assert printed(space, source) == [[50_000, True, True]] * 3
     assert [(space.folder / mode).read_text() for mode in ("w", "a", "w+")] == ["header row row row "] * 3
+    assert (space.folder / "logged").read_text() == "once\n"
     assert (space.folder / "ends").read_text() == "." and not list(space.folder.glob("tmp*"))
 
 
@@ -79,13 +82,14 @@ def test_the_set_up_is_run_and_cleaned_up_once_and_its_files_serve_every_trial(s
     [
         ("gzip.open('out', 'at')", "made.write('x' * 99)", "len(gzip.open('out').read()) // 99"),
         ("h5py.File('out', 'a')", "made[str(n)] = n", "len(h5py.File('out'))"),
+        ("zipfile.ZipFile('out', 'a')", "made.writestr(str(n), '')", "len(zipfile.ZipFile('out').namelist())"),
         ("started_pool()", "made.submit(lambda: open('out', 'a').write('x'))", "len(open('out').read())"),
     ],
-    ids=["gzip", "hdf5", "thread"],
+    ids=["gzip", "hdf5", "zip", "thread"],
 )
 def test_a_set_up_that_a_fork_would_break_is_run_for_each_trial(space, made, use, read):
     source = f"""
-        import concurrent.futures, gzip, h5py
+        import concurrent.futures, gzip, h5py, zipfile
         def started_pool():
             pool = concurrent.futures.ThreadPoolExecutor(1)
             pool.submit(int).result()
@@ -127,6 +131,19 @@ def test_nothing_outlives_the_sweep(space, send, number):
     wait_until(lambda: len(pids) == 3 and all(map(has_gone, pids)))
     if number == signal.SIGINT:
         assert (space.folder / "log").read_text() == "written"
+
+
+def test_an_endless_helper_neither_holds_the_sweep_up_nor_costs_a_result(space):
+    source = """
+        import multiprocessing, threading
+        def endless(kind):
+            kind(target=time.sleep, args=(600,)).start()
+        kinds = [threading.Thread, multiprocessing.Process]
+        found = [stepwatch.sweep(lambda n, _: n, [5], setup=lambda: endless(kind))[0].value for kind in kinds]
+        found.append(stepwatch.sweep(lambda n: endless(threading.Thread) or n, [5], timeout_s=2)[0].value)
+        print(json.dumps(found))
+    """
+    assert printed(space, source) == [5, 5, 5] and "ran past timeout_s" in space.output.stderr
 
 
 def test_a_bad_result_or_config_costs_only_its_trial(space):
@@ -201,6 +218,32 @@ def test_resume_knows_a_function_by_what_it_does(space):
         assert printed(space, RESUMED.replace(old, new)) != first, new
     space.write("def value(): return 100", "helper.py", "")
     assert printed(space, RESUMED) != first and "another function" in space.output.stderr
+
+
+def test_resume_follows_the_users_modules_however_they_are_reached(space):
+    source = """
+        import functools, sys, threading, pkg.models
+        start = time.time()
+        def inside(n):
+            from lazy.entry import score
+            return score()
+        def dotted(n): return pkg.models.score()
+        def by_name(module, n): return getattr(module, "sc" + "ore"[:n])()
+        def argument(n): return int(sys.argv[1])
+        def unchanged(n):
+            threading.Thread(target=int).start()
+            return os.getpid()
+        functions = [inside, dotted, functools.partial(by_name, pkg.models), argument, unchanged]
+        print(json.dumps([stepwatch.sweep(function, [3], resume="kept")[0].value for function in functions]))
+    """
+    space.write("import json, os, stepwatch, time\n" + textwrap.dedent(source), prelude="")
+    space.write("from .models import score", "lazy/entry.py", "")
+    found = []
+    for score in (1, 20):
+        for package in ("pkg", "lazy"):
+            space.write(f"def score(): return {score}", f"{package}/models.py", "")
+        found.append(json.loads(space.execute([sys.executable, "train.py", score]).stdout))
+    assert found[1] == [20, 20, 20, 20, found[0][-1]]
 
 
 def test_resume_knows_a_model_and_its_tensors_in_a_new_process(space):

@@ -70,6 +70,12 @@ def test_every_change_takes_effect_from_outside(space, measure):
     assert measure({name: values.get(name, True) for name in changes.NAMES if name != "compile"}).run.wall_s > 0
 
 
+def test_a_run_without_a_limit_goes_to_the_scripts_end(space, measure):
+    space.write(SLOW)
+    measured = measure({})
+    assert (measured.run.step_count, measured.was_cut) == (6, False)
+
+
 def test_pinning_spares_a_worker_that_casts(space):
     space.write("""
         from stepwatch._experiments.tune.changes import pin_memory

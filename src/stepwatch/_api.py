@@ -47,13 +47,15 @@ class record:
         self._started = False
 
     def __enter__(self) -> record:
-        from stepwatch._launch.folders import new_run
+        from stepwatch._launch.folders import Part, new_run
 
         if boot.active():
             warn("this process is already being recorded, so this block gets no report of its own.")
             return self
+        rank = os.environ.get("RANK")
+        part = None if rank is None else Part(rank, os.environ.get("WORLD_SIZE", ""))
         try:
-            self.path = new_run(self.path, os.environ.get("RANK")).resolve()
+            self.path = new_run(self.path, part).resolve()
         except OSError as error:
             warn(f"cannot make a folder for the recording ({error.strerror}). The block runs without it.")
             return self

@@ -76,7 +76,16 @@ def write_text(path: Path, content: str) -> None:
             content, encoding="utf-8", errors="replace", newline=""
         )  # a diff has the source's own line ends
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}.") from None
+        if not _is_stdout(path):
+            raise InputError(f"cannot write {path}: {error.strerror}.") from None
+        say(f"stepwatch: cannot write {path}: {error.strerror}.")
+
+
+def _is_stdout(path: Path) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(1))
+    except OSError:
+        return False
 
 
 def write_json(path: Path | None, data: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ import cloudpickle
 from stepwatch._experiments.trials.settings import Settings
 from stepwatch._launch.family import Family, kill_tree
 from stepwatch._launch.keeper import Keeper
+from stepwatch._messages import say
 
 POLL_S = 0.01
 INTERRUPT_WAIT_S = 5
@@ -116,6 +117,9 @@ class Server:
                 began = time.monotonic()
             if began and job.timeout_s and time.monotonic() - began > job.timeout_s:
                 self._time_out(process)
+                if mail.outcomes.exists():
+                    say("stepwatch: a trial returned, but its threads or clean-up ran past timeout_s, and were ended.")
+                    return unpacked(mail.outcomes.read_bytes())
                 return [Outcome(error=f"timed out after {job.timeout_s:g} s", wall_s=job.timeout_s)]
             time.sleep(POLL_S)
         code = int(mail.ended.read_text()) if mail.ended.exists() else process.returncode

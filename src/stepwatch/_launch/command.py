@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from stepwatch._errors import InputError
+from stepwatch._launch.folders import Part
 
 SITE_FOLDER = Path(__file__).resolve().parent.parent / "_record" / "site"
 
@@ -23,14 +24,15 @@ class Command:
     script: str | None = None
 
     @property
-    def part(self) -> str | None:
+    def part(self) -> Part | None:
         """Which part of the job this is, if other copies of stepwatch start the rest and write to the same folder."""
+        tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+        if int(tasks) > 1:
+            return Part(os.environ.get("SLURM_PROCID") or platform.node(), tasks)
         nodes = re.search(r"--(?:nnodes|num.machines)[= ](\S+)", " ".join(self.argv))
-        in_tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
-        if not in_tasks and (not nodes or nodes[1] == "1"):
-            return None
-        task = os.environ.get("SLURM_PROCID") if in_tasks else None
-        return task or self._node_rank or platform.node()
+        if nodes and nodes[1] != "1":
+            return Part(self._node_rank or platform.node(), nodes[1])
+        return None
 
     @property
     def prints_report(self) -> bool:

@@ -17,8 +17,9 @@ from stepwatch._launch.family import Family
 
 POLL_S = 0.05
 SAVE_WAIT_S = 3
-# A file that has not changed for this long is taken as written, or as a log that is only kept open.
-QUIET_S = 0.25
+# A checkpoint grows by more than this in this time, even on a slow network disk. A log does not, and is never done.
+BULK_BYTES = 64_000
+BULK_S = 0.25
 WRITE_WAIT_S = 15
 
 
@@ -55,13 +56,15 @@ class Cut:
     def _wait_for_writers(self, root: int) -> None:
         """Another process or thread may be half way through a checkpoint."""
         deadline = time.monotonic() + WRITE_WAIT_S
-        before, now = None, self._open_files(root)
-        while now and now != before and time.monotonic() < deadline:
-            time.sleep(QUIET_S)
-            before, now = now, self._open_files(root)
+        sizes = self._open_files(root)
+        while sizes and time.monotonic() < deadline:
+            time.sleep(BULK_S)
+            before, sizes = sizes, self._open_files(root)
+            if all(size - before.get(path, 0) < BULK_BYTES for path, size in sizes.items()):
+                return
 
     def _open_files(self, root: int) -> dict[str, int]:
-        """The files that the job has open for writing, with the time of their last change."""
+        """The files that the job has open for writing, with their sizes."""
         import psutil
 
         found = {}
@@ -70,5 +73,5 @@ class Cut:
                 for file in process.open_files():
                     is_output = file.fd in (1, 2) or Path(file.path).suffix == fmt.SUFFIX
                     if getattr(file, "mode", "w") != "r" and not is_output:  # only Linux gives the mode
-                        found[file.path] = os.stat(file.path).st_mtime_ns
+                        found[file.path] = os.stat(file.path).st_size
         return found

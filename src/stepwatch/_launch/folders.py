@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from stepwatch import _format as fmt
 from stepwatch._errors import InputError
@@ -15,7 +16,14 @@ from stepwatch._errors import InputError
 HOME = Path(".stepwatch")
 
 
-def new_run(out: Path | None, part: str | None = None) -> Path:
+class Part(NamedTuple):
+    """One of the tasks, nodes or ranks of a job that is started in parts."""
+
+    name: str
+    parts: str  # how many there are, as the job's own launcher was told
+
+
+def new_run(out: Path | None, part: Part | None = None) -> Path:
     """A folder for one run. Where a job is started in parts, each names its own, and all get the same folder."""
     if out is not None:
         if part is None and any(out.glob(f"*{fmt.SUFFIX}")):
@@ -26,7 +34,7 @@ def new_run(out: Path | None, part: str | None = None) -> Path:
     (HOME / ".gitignore").write_text("*\n")
     if part is not None and "SLURM_JOB_ID" in os.environ:
         step = f"slurm-{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 0)}"
-        return next(folder for folder in _numbered(_safe(step)) if _join(folder, _safe(part)))
+        return next(folder for folder in _numbered(_safe(step)) if _join(folder, part))
     return next(folder for folder in _numbered(time.strftime("%Y%m%d-%H%M%S")) if _make(folder))
 
 
@@ -51,12 +59,14 @@ def _make(folder: Path) -> bool:
     return True
 
 
-def _join(folder: Path, part: str) -> bool:
+def _join(folder: Path, part: Part) -> bool:
     """Slurm's numbers repeat, outside `srun` and after a requeue. A part that was here before is in a later run."""
-    is_new = _make(folder)
-    if not is_new and any(folder.glob(f"*{fmt.SUFFIX}")) and not any(folder.glob("part-*")):
-        return False  # the first release's folders name no parts
-    return _make(folder / f"part-{part}")
+    _make(folder)
+    size = _safe(f"-of-{part.parts}")
+    is_in_use = any(folder.glob(f"*{fmt.SUFFIX}")) or any(folder.glob("part-*"))
+    if is_in_use and not any(folder.glob(f"part-*{size}")):
+        return False  # by a job of another size, or by a release that named no parts
+    return _make(folder / f"part-{_safe(part.name)}{size}")
 
 
 def _safe(name: str) -> str:

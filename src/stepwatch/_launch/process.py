@@ -13,8 +13,7 @@ from stepwatch._errors import InputError
 from stepwatch._launch import linux, signals
 from stepwatch._launch.cut import POLL_S, Cut
 
-# The job's end wakes the launcher at once, unless whoever started it has set SIGCHLD to be ignored.
-LONGEST_WAIT_S = 1.0
+LONGEST_WAIT_S = 1.0  # the job's end wakes the launcher at once
 
 
 def run(

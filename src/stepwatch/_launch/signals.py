@@ -72,10 +72,13 @@ class Relay:
         self._signals = set(map(int, signal.valid_signals())) - {signal.SIGKILL, signal.SIGSTOP}
         self._stops = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
         self._blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
+        # If this is ignored, the kernel discards the job's exit code.
+        self._on_child_before = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._witness: Witness | None = None
         self._asked_to_stop: int | None = None
 
     def restore_in_job(self) -> None:
+        signal.signal(signal.SIGCHLD, self._on_child_before)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._blocked_before)
 
     def job_started(self, argv: list[str]) -> None:

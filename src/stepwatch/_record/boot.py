@@ -55,7 +55,7 @@ def start_from_environment() -> None:
 def start(options: Options, frame: FrameType | None) -> Session:
     with _sparing_the_job():
         recording = Recording(options)
-        if options.cut and options.role == "main":
+        if options.cut and (options.steps or options.seconds) and options.role == "main":
             recording.steps.listeners.append(StepLimit(recording, options.cut))
         for action in on_each_start:
             action(recording.recorder)

@@ -79,7 +79,7 @@ class StepLimit:
                 self._save()
 
     def _save(self) -> None:
-        open_files.flush_own()
+        open_files.save_own()
         os.remove(self._unsaved_file)
 
     def _wait_for_other_ranks(self) -> None:

@@ -223,7 +223,7 @@ class SetTrace(Lines):
         try:
             if self.interrupted and get_ident() == self._sink.thread and not self.rival():
                 self.moved(self._node)
-                self.start(sys._getframe(2))
+                self.start(sys._getframe(1).f_back)  # None when Python itself made the call
                 self._sink.line(perf_counter_ns(), self._node, fmt.RESUME, 0)
         except Exception as error:
             self._sink.fail(error)

@@ -17,6 +17,7 @@ from stepwatch._model import PROBLEM, SCHEMA, Report, plain
 # With one run on a side, nothing shows how much runs vary. This much is common on a shared machine.
 ASSUMED_SPREAD = 0.06
 MAX_LINES = 6
+SAME_LENGTH = 0.9  # of the other side's steps. Runs that stop by the clock differ a little
 
 
 @dataclass
@@ -90,6 +91,10 @@ def compare(before: Sequence[Report], after: Sequence[Report], fail_above_pct: f
         result.notices.append("No steps were found, so the whole time past start-up is compared.")
     elif any(report.step_time.steady_s is None for report in [*before, *after]):
         result.notices.append("Not every run reached a steady state, so its mean step is used.")
+    fewer, more = sorted(min(report.steps or 0 for report in side) for side in (before, after))
+    if fewer < SAME_LENGTH * more:
+        # A crash in a thread, or one whose exit code a shell has dropped, shows in nothing else.
+        result.notices.append(f"One side stopped after {fewer:,} steps, and the other after {more:,}. Did both finish?")
     if "batch_size" in result.settings:
         result.notices.append("The batch size differs, so a step is not the same work on both sides.")
     return result

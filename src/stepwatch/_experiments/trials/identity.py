@@ -6,26 +6,39 @@ followed into their code and the values that they use. A library's are known by 
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
+import dis
 import hashlib
+import importlib.util
 import os
 import site
 import sys
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
+
+import stepwatch
 
 SIMPLE = frozenset({type(None), bool, int, float, complex, str})
 LIBRARY_FOLDERS = tuple(
     os.path.join(folder, "")
-    for folder in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        site.getusersitepackages(),
+        *site.getsitepackages(),
+        *stepwatch.__path__,
+    )
 )
-# Python keeps these in a class for its own use, and some appear only once an instance has been pickled.
+# These are derived from the rest of a class. Some hold addresses, and some appear only once it has been used.
 BOOKKEEPING = frozenset(
     {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"}
     | {"__annotations__", "__annotations_cache__", "__annotate_func__", "__dataclass_fields__"}
+    | {f"__pydantic_{name}__" for name in ("core_schema", "validator", "serializer", "parent_namespace", "decorators")}
 )
+READS_ARGUMENTS = frozenset({"argv", "parse_args", "parse_known_args"})
 
 
 def is_library_file(file: str) -> bool:
@@ -62,7 +75,9 @@ class _Digester:
         if kind in (set, frozenset):
             return sorted(map(self.of, thing))
         if kind in (dict, types.MappingProxyType):
-            return sorted(self.of(key) + self.of(value) for key, value in list(thing.items()))
+            return [
+                self.of(key) + self.of(value) for key, value in list(thing.items())
+            ]  # its order may be a pipeline's
         return map(self.of, _contents(thing))
 
 
@@ -87,7 +102,7 @@ def _contents(thing: Any) -> list[Any]:
     if kind is property:
         return [thing.fget, thing.fset]
     if issubclass(kind, types.ModuleType):
-        return [thing.__name__]
+        return _of_module(thing)
     if issubclass(kind, type):
         return _of_class(thing)
     try:
@@ -104,20 +119,76 @@ def _of_function(function: types.FunctionType) -> list[Any]:
     if is_library_file(code.co_filename):
         # A decorator's wrapper holds the user's function, and its options.
         return [function.__module__, function.__qualname__, captured]
-    names = sorted(set(_names_in(code)))
-    used = {name: function.__globals__[name] for name in names if name in function.__globals__}
-    used.pop("__file__", None)  # a project may be moved
-    # `utils.train()` names both the module and its attribute.
+    read = {each.argval for each in _instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    # Not the script's own path, since a project may be moved.
+    used = {name: function.__globals__[name] for name in sorted(read & function.__globals__.keys() - {"__file__"})}
+    names = sorted({each.argval for each in _instructions(code) if each.opcode in dis.hasname})
+    # `settings.RATE` may have been set since that module was imported.
     modules = [value for value in used.values() if type(value) is types.ModuleType and _is_users(value)]
     reached = [{name: vars(module)[name] for name in names if name in vars(module)} for module in modules]
-    return [code, function.__defaults__, function.__kwdefaults__, captured, used, reached]
+    imported = _sources_of(_imports_in(code, function.__globals__.get("__package__")))
+    arguments = sys.argv[1:] if READS_ARGUMENTS.intersection(names) else None
+    return [code, function.__defaults__, function.__kwdefaults__, captured, used, reached, imported, arguments]
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from _instructions(constant)
+
+
+def _imports_in(code: types.CodeType, package: str | None) -> Iterator[str]:
+    """The names that may be modules. `from a import b` gives both a and a.b."""
+    instructions = [each for each in _instructions(code) if each.opname != "EXTENDED_ARG"]
+    for index, instruction in enumerate(instructions):
+        if instruction.opname == "IMPORT_NAME":
+            level, members = (each.argval for each in instructions[index - 2 : index])
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name("." * level + instruction.argval, package)
+                yield name
+                yield from (f"{name}.{member}" for member in members or ())
+
+
+def _sources_of(names: Iterable[str]) -> list[tuple[str, types.CodeType]]:
+    """The code of those modules that are the user's, and of all that they import in turn. None is imported here."""
+    found: dict[str, types.CodeType] = {}
+    waiting = list(names)
+    seen = set()
+    while waiting:
+        name = waiting.pop()
+        if not name or name in seen:
+            continue
+        seen.add(name)
+        waiting.append(name.rpartition(".")[0])
+        spec = _find(name)
+        if spec and isinstance(spec.loader, SourceFileLoader) and not is_library_file(spec.loader.path):
+            with contextlib.suppress(SyntaxError, OSError):
+                found[name] = spec.loader.source_to_code(spec.loader.get_data(spec.loader.path), name)
+                waiting += _imports_in(found[name], spec.parent)
+    return sorted(found.items())
+
+
+def _find(name: str) -> ModuleSpec | None:
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__spec__", None)
+    parent, _, child = name.rpartition(".")
+    if not parent:
+        return importlib.util.find_spec(name)
+    package = _find(parent)
+    folders = package and package.submodule_search_locations
+    # By its last name alone, since a namespace package would look its parent up in sys.modules.
+    spec = PathFinder.find_spec(child, list(folders)) if folders else None
+    if spec is not None:
+        spec.name = name
+    return spec
+
+
+def _of_module(module: types.ModuleType) -> list[Any]:
+    """Any part of it may be reached through getattr(), and so may the submodules that have been imported."""
+    name = module.__name__
+    below = [other for other in list(sys.modules) if other.startswith(f"{name}.")] if _is_users(module) else []
+    return [name, _sources_of([name, *below])]
 
 
 def _cell_contents(cell: types.CellType) -> Any:
@@ -135,7 +206,8 @@ def _of_class(kind: type) -> list[Any]:
 
 
 def _is_users(module: types.ModuleType | None) -> bool:
-    file = getattr(module, "__file__", None)
+    # A package without an __init__.py has only its folders.
+    file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
     return isinstance(file, str) and not is_library_file(file)
 
 

@@ -11,18 +11,25 @@ import contextlib
 import ctypes
 import gc
 import io
+import logging
+import multiprocessing.util  # now, so that its exit function runs after ours
 import os
 import stat
 import sys
 import threading
+import time
 import traceback
 import weakref
+import zipfile
 from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from stepwatch import _format as fmt
 from stepwatch._experiments.trials.identity import is_library_file
 from stepwatch._record import open_files
+
+HELPERS_WAIT_S = 3
 
 
 class OpenFile(NamedTuple):
@@ -39,6 +46,7 @@ class Inheritance:
         self._exit_functions: list[Callable[..., Any]] = []
         self._finalisable: list[Any] = []
         self._files: list[OpenFile] = []
+        self._helpers: list[threading.Thread | BaseProcess] = []  # those that Python's exit would wait for
 
     @contextlib.contextmanager
     def being_built(self) -> Iterator[None]:
@@ -47,6 +55,18 @@ class Inheritance:
         gc.freeze()
         frozen = gc.get_freeze_count()
         earlier = {file.descriptor for file in _open_files()}
+        atexit.register(self._end_helpers)
+        with self._noting_exit_functions(), self._noting_threads():
+            yield
+        self._helpers += [child for child in multiprocessing.active_children() if not child.daemon]
+        if gc.get_freeze_count() > frozen:  # the set-up froze its objects too, which hides them from the search
+            gc.unfreeze()
+        _flush_everything()
+        self._finalisable = [thing for thing in gc.get_objects() if hasattr(type(thing), "__del__")]
+        self._files = [file for file in _open_files() if file.descriptor not in earlier]
+
+    @contextlib.contextmanager
+    def _noting_exit_functions(self) -> Iterator[None]:
         register = atexit.register
 
         def note_and_register(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -59,11 +79,30 @@ class Inheritance:
             yield
         finally:
             atexit.register = register
-        if gc.get_freeze_count() > frozen:  # the set-up froze its objects too, which hides them from the search
-            gc.unfreeze()
-        open_files.flush_all()  # or each trial would write what is buffered again
-        self._finalisable = [thing for thing in gc.get_objects() if hasattr(type(thing), "__del__")]
-        self._files = [file for file in _open_files() if file.descriptor not in earlier]
+
+    @contextlib.contextmanager
+    def _noting_threads(self) -> Iterator[None]:
+        start = threading.Thread.start
+
+        def start_as_daemon(thread: threading.Thread) -> None:
+            if not thread.daemon and thread.ident is None:
+                thread.daemon = True
+                self._helpers.append(thread)
+            start(thread)
+
+        threading.Thread.start = start_as_daemon  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            threading.Thread.start = start  # type: ignore[method-assign]
+
+    def _end_helpers(self) -> None:
+        """A prefetcher or a server of the set-up's never ends by itself, and would hold the sweep up for ever."""
+        deadline = time.monotonic() + HELPERS_WAIT_S
+        for helper in self._helpers:
+            helper.join(max(deadline - time.monotonic(), 0))
+            if isinstance(helper, BaseProcess):
+                helper.kill()
 
     def obstacle(self) -> str | None:
         """What the set-up has left that would lose or corrupt data in a fork."""
@@ -75,6 +114,8 @@ class Inheritance:
         for stream in streams:
             if type(stream).__module__ != "_io" and _writes_to_a_file(stream):
                 return f"a {type(stream).__name__} open for writing"
+        if any(type(thing) is zipfile.ZipFile and thing.fp and thing.mode != "r" for thing in self._finalisable):
+            return "a ZipFile open for writing"
         plain = {stream.fileno() for stream in streams if type(stream) is io.FileIO and not stream.closed}
         for file in self._files:
             # A library such as HDF5 or sqlite keeps part of its file in memory. A mapped file is shared whole.
@@ -88,23 +129,30 @@ class Inheritance:
             if file.reads and not file.is_log:
                 with contextlib.suppress(OSError):
                     os.lseek(file.descriptor, file.position, os.SEEK_SET)
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
         child = os.fork()
         if not child:
             self._disown()
         return child
 
     def _disown(self) -> None:
+        self._helpers.clear()
         for function in self._exit_functions:
             atexit.unregister(function)
         for finaliser in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finaliser.detach()
         # With a reference that is never given back, their `__del__` never runs here.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._finalisable))
-        if processes := sys.modules.get("multiprocessing.process"):
-            processes._children.clear()  # or the exit would end the set-up's processes
+        # Or the exit would end the set-up's processes.
+        multiprocessing.process._children.clear()  # type: ignore[attr-defined]
+
+
+def _flush_everything() -> None:
+    """Or each trial would write what is buffered again."""
+    handlers = [thing for thing in gc.get_objects() if issubclass(type(thing), logging.Handler)]
+    for buffer in filter(None, (*handlers, sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            buffer.flush()
+    open_files.flush_all()
 
 
 def _serves_whole_library(function: Callable[..., Any]) -> bool:

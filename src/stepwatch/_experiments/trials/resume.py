@@ -44,7 +44,7 @@ class Resume:
         self._function_name = getattr(function, "__qualname__", "")
         self._configs = configs
         self._seeds = seeds
-        names = _names([digest(config) for config in configs], seeds, "")
+        names = _names([digest(_in_fixed_order(config)) for config in configs], seeds, "")
         self._files = {key: folder / f"{self._maker}-{name}{SUFFIX}" for key, name in names}
         self._can_write = True
         folder.mkdir(parents=True, exist_ok=True)
@@ -113,6 +113,10 @@ def _names(texts: Sequence[str], seeds: Sequence[int], prefix: str) -> Iterator[
 def _version_1_text(config: Any) -> str:
     shown = sorted(config.items(), key=repr) if isinstance(config, dict) else config
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(shown))
+
+
+def _in_fixed_order(config: Any) -> Any:
+    return {key: config[key] for key in sorted(config, key=repr)} if type(config) is dict else config
 
 
 def _read(file: Path) -> Outcome | None:

@@ -8,6 +8,7 @@ import functools
 import genericpath
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,6 +26,10 @@ CHANGING_EVENTS: dict[str, tuple[tuple[int, int | None], ...]] = {
     "os.truncate": ((0, None),),
     "sqlite3.connect": ((0, None),),
 }
+
+# Audit event → the position of the command that it runs.
+COMMAND_EVENTS = {"subprocess.Popen": 1, "os.system": 0}
+WORD = re.compile(r"""[^\s"';|&<>=]+""")
 
 
 class _Entry:
@@ -227,7 +232,15 @@ class Diverter:
             return real.scandir(path)
         return _Entries([_Entry(os.fspath(path), entry) for entry in self._listdir(path)])
 
+    def _note_paths_in(self, command: Any) -> None:
+        for part in map(os.fsdecode, command if isinstance(command, (list, tuple)) else [command]):
+            for word in {part, *WORD.findall(part)}:
+                if os.sep in word:
+                    self.shadow.note_named(os.path.expanduser(word))
+
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event in COMMAND_EVENTS:
+            self._note_paths_in(args[COMMAND_EVENTS[event]])
         if event != "open" and event not in CHANGING_EVENTS:
             return
         places = ((0, None),) if event == "open" and args[2] & WRITE_FLAGS else CHANGING_EVENTS.get(event, ())

@@ -25,11 +25,17 @@ def divert(diverter: Diverter) -> None:
 
 def sqlite_file(database: Any) -> str | None:
     """The file that a connection can change, if there is one."""
+    name, options = _split_database(database)
+    return None if name in ("", ":memory:") or re.search(r"mode=(memory|ro)\b", options or "") else name
+
+
+def _split_database(database: Any) -> tuple[str, str | None]:
+    """Its path, and its options if it is a URI."""
     name = os.fsdecode(database)
-    if name.startswith("file:"):
-        name, _, options = re.sub(r"^file:(//[^/]*)?", "", name).partition("?")
-        name = "" if re.search(r"mode=(memory|ro)\b", options) else unquote(name)
-    return None if name in ("", ":memory:") else name
+    if not name.startswith("file:"):
+        return name, None
+    name, _, options = re.sub(r"^file:(//[^/]*)?", "", name).partition("?")
+    return unquote(name), options
 
 
 def _wrap(owner: Any, name: str, position: int, keyword: str, move: Callable[[Any], Any]) -> None:
@@ -76,14 +82,17 @@ def _safetensors(diverter: Diverter, safetensors: Any) -> None:
 
 def _sqlite(diverter: Diverter, sqlite3: Any) -> None:
     def moved(database: Any) -> Any:
-        file = sqlite_file(database)
-        if file is None:
-            return database
-        # Rows that were committed a moment ago may still be in the log beside it.
-        if diverter.for_reading(file) == file and os.path.exists(f"{file}-wal"):
-            diverter.for_changing(f"{file}-wal")
-        copy = diverter.for_changing(file)
-        return f"file:{quote(copy)}?{str(database).partition('?')[2]}" if str(database).startswith("file:") else copy
+        file, options = _split_database(database)
+        if sqlite_file(database) is None:
+            if not os.path.isfile(file):  # it is in memory
+                return database
+            place = diverter.for_reading(file)
+        else:
+            # Rows that were committed a moment ago may still be in the log beside it.
+            if os.path.exists(f"{file}-wal"):
+                diverter.for_changing(f"{file}-wal")
+            place = diverter.for_changing(file)
+        return place if options is None else f"file:{quote(place)}?{options}"
 
     def refuse_real_files(action: int, name: str | None, *_: Any) -> int:
         """ATTACH and VACUUM INTO name their file in SQL, where it cannot be diverted. A parameter's name is None."""

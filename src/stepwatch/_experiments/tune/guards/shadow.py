@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 real = SimpleNamespace(**vars(os), builtin_open=builtins.open)
 GONE = ".stepwatch-gone"
 HALF_COPIED = ".stepwatch-copying"
+MOST_NEIGHBOURS = 1000
 SYSTEM = ("/dev/", "/proc/", "/sys/")
 
 
@@ -143,6 +144,19 @@ class Shadow:
         if state := state_of(name):
             with real.builtin_open(self._seen_file, "ab") as file:
                 file.write(json.dumps([name, *state]).encode() + b"\n")
+
+    def note_named(self, path: str) -> None:
+        """Another program has been given this path, and may change it or the files beside it."""
+        name = self.locate(path)
+        if name is None:
+            return
+        folder = name if _is_folder(name) else os.path.dirname(name)
+        if folder not in self._seen:
+            self._seen.add(folder)
+            with contextlib.suppress(OSError):
+                for entry in real.listdir(folder)[:MOST_NEIGHBOURS]:
+                    self.note_seen(os.path.join(folder, entry))
+        self.note_seen(name)
 
     def files_seen(self) -> dict[str, FileState]:
         """Each as it was when the run first saw it."""
@@ -282,15 +296,25 @@ class Shadow:
     def delete(self, name: str) -> None:
         if not self.exists(name):
             raise failure(errno.ENOENT, name)
+        self._refuse_to_unlink(name)
         if _status(self.upper(name)) is not None:
             (real.rmdir if _is_folder(self.upper(name)) else real.unlink)(self.upper(name))
         _make_folders(os.path.dirname(self._marker(name)))
         real.close(real.open(self._marker(name), os.O_CREAT | os.O_WRONLY))
         self._note_change()
 
+    def _refuse_to_unlink(self, name: str) -> None:
+        """A real link would stay, and a native write to its name would then destroy the file that it leads to."""
+        status = _status(name)
+        if status is None or not name.startswith(self._unguarded):
+            return
+        if stat.S_ISLNK(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_nlink > 1):
+            raise PermissionError(errno.EPERM, "stepwatch tune cannot safely let a trial run replace a link", name)
+
     def move(self, source: str, target: str) -> None:
         if source == target:
             return
+        self._refuse_to_unlink(target)
         if self.is_folder(source):
             _make_folders(self.writable(target, False))
             for entry in self.names(source):

@@ -1,7 +1,7 @@
 """Notices when a trial run has changed a real file past the diversion, and makes that no worse than a plain run.
 
 Two things could make it worse. A second run could rotate away the backup that the first had made. And a backup that
-Python made is in scratch space, which is about to be deleted. So `tune` stops, and puts the diverted files in place.
+Python made is in scratch space, which is about to be deleted. So `tune` stops, and keeps the diverted files.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ RESCUED_SUFFIX = ".from-tune"
 
 
 class Tripwire:
-    """It watches the project's folders, and every other file that the script has looked at through Python."""
+    """It watches the project's folders, and every other file that the script has looked at or named to a program."""
 
     def __init__(self, scratch: Scratch, unguarded: str, folders: Sequence[str]) -> None:
         self._scratch = scratch
@@ -53,9 +53,9 @@ class Tripwire:
         rescued = sum(_rescue(copy, place) for copy, place in shadow.diverted_files())
         others = f" and {count(len(changed) - 1, 'other file')}" if len(changed) > 1 else ""
         raise InputError(
-            f"stopped, because {min(changed)}{others} changed during the run, past tune's guard. So that no backup is "
-            f"lost, the {count(rescued, 'file')} that the script wrote through Python went where a plain run puts them "
-            f"(ending in {RESCUED_SUFFIX} if the name was taken). Its temporary files are in {self._scratch.temporary}."
+            f"stopped, because {min(changed)}{others} changed during the run. If the script did that, it got past "
+            f"tune's guard. So that no backup is lost, the {count(rescued, 'file')} that it wrote through Python went "
+            f"where it meant, with {RESCUED_SUFFIX} added. Its temporary files are in {self._scratch.temporary}."
         )
 
     def _is_users(self, state: FileState | None) -> bool:
@@ -63,12 +63,18 @@ class Tripwire:
 
 
 def _files_in(folders: Sequence[str]) -> Iterator[str]:
-    waiting = deque(dict.fromkeys(folders))
+    """Through links too, as checkpoints are often kept on another disk."""
+    waiting = deque(folders)
+    visited = set()
     while waiting:
-        with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as entries:
+        folder = os.path.realpath(waiting.popleft())
+        if folder in visited:
+            continue
+        visited.add(folder)
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
-                if not entry.is_dir(follow_symlinks=False):
-                    yield entry.path
+                if not entry.is_dir():
+                    yield from {entry.path, os.path.realpath(entry) if entry.is_symlink() else entry.path}
                 elif entry.name not in NOT_RESULTS:
                     waiting.append(entry.path)
 
@@ -84,13 +90,23 @@ def _open_elsewhere() -> set[str]:
     return found
 
 
+def _beside(place: str) -> str:
+    """A name that the script will not take for its own, or it might resume from a short run's checkpoint."""
+    below: list[str] = []
+    while not os.path.isdir(os.path.dirname(place)):
+        place, name = os.path.split(place)
+        below.insert(0, name)
+    place += RESCUED_SUFFIX
+    while os.path.lexists(os.path.join(place, *below)):
+        place += RESCUED_SUFFIX
+    return os.path.join(place, *below)
+
+
 def _rescue(copy: str, place: str) -> bool:
-    """Never over another file."""
     try:
         if os.path.isfile(place) and os.path.isfile(copy) and filecmp.cmp(copy, place, shallow=False):
             return False
-        while os.path.lexists(place):
-            place += RESCUED_SUFFIX
+        place = _beside(place)
         os.makedirs(os.path.dirname(place), exist_ok=True)
         shutil.move(copy, place)
     except OSError:  # it stays in scratch space, which is kept
