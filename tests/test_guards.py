@@ -54,6 +54,11 @@ sqlite3.connect("file:third.db?mode=ro", uri=True).execute("select * from t")
 torch.jit.trace(lambda x: x + 1, torch.ones(1)).save("traced.pt")
 torch.jit.script(nn.Linear(1, 1)).save("scripted.pt")
 assert all(map(os.path.exists, ["second.db", "third.db", "traced.pt", "scripted.pt"]))
+torch.export.save(torch.export.export(nn.Linear(1, 1), (torch.ones(1),)), "exported.pt2")
+assert torch.export.load("exported.pt2").module()(torch.ones(1)).shape == (1,)
+with torch.profiler.profile() as profiler: torch.ones(1)
+profiler.export_chrome_trace("trace.json")
+assert "traceEvents" in open("trace.json").read()
 outside = os.path.join(tempfile.mkdtemp(), "back")
 os.symlink(os.getcwd(), outside)
 open(os.path.join(outside, "moved.txt"), "w").close()
@@ -74,14 +79,19 @@ NATIVE = {
     "attach": "import sqlite3\ndb = sqlite3.connect(':memory:')\ndb.executescript(\"attach 'results.db' as old; delete from old.runs; vacuum into 'backup.db'\")\nassert db.execute('select * from old.runs').fetchall() == []",
 }
 TRAINER = """
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
 config = BertConfig(vocab_size=50, hidden_size=16, num_hidden_layers=1, num_attention_heads=1, intermediate_size=16)
 data = [{"input_ids": torch.arange(8), "labels": n % 2} for n in range(64)]
 arguments = TrainingArguments("kept", num_train_epochs=1, save_steps=2, save_total_limit=1, report_to=[])
-trainer = Trainer(BertForSequenceClassification(config), arguments, train_dataset=data)
+tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0}, "a")), pad_token="a")
+trainer = Trainer(BertForSequenceClassification(config), arguments, train_dataset=data, processing_class=tokenizer)
 trainer.train()
 trainer.model.save_pretrained("kept/final")
 assert BertForSequenceClassification.from_pretrained("kept/final").config.vocab_size == 50
+assert PreTrainedTokenizerFast.from_pretrained("kept/checkpoint-8").get_vocab() == {"a": 0}
+tokenizer.backend_tokenizer.model.save("kept/final")
 import glob
 assert glob.glob("kept/checkpoint-*") == ["kept/checkpoint-8"]
 """

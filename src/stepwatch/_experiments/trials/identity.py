@@ -48,8 +48,8 @@ def is_library_file(file: str) -> bool:
 def digest(thing: Any) -> str:
     try:
         return _Digester().of(thing).hex()
-    except RecursionError:
-        return os.urandom(32).hex()  # too deep to tell what it is, so it matches nothing
+    except Exception:
+        return os.urandom(32).hex()  # too deep or too odd to tell what it is, so it matches nothing
 
 
 class _Digester:
@@ -105,6 +105,8 @@ def _contents(thing: Any) -> list[Any]:
         return _of_module(thing)
     if issubclass(kind, type):
         return _of_class(thing)
+    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        return _of_tensor(thing, torch)
     try:
         return _of_instance(thing)
     except RecursionError:
@@ -211,13 +213,14 @@ def _is_users(module: types.ModuleType | None) -> bool:
     return isinstance(file, str) and not is_library_file(file)
 
 
+def _of_tensor(tensor: Any, torch: Any) -> list[Any]:
+    """Its pickle holds the address of its memory."""
+    dense = tensor.detach().cpu().to_dense().contiguous()
+    raw = dense.reshape(-1).view(torch.uint8).numpy()
+    return [str(tensor.dtype), tuple(tensor.shape), tensor.requires_grad, _hash([raw])]
+
+
 def _of_instance(thing: Any) -> list[Any]:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(thing, torch.Tensor):
-        # Its pickle holds the address of its memory.
-        dense = thing.detach().cpu().to_dense().contiguous()
-        raw = dense.reshape(-1).view(torch.uint8).numpy()
-        return [str(thing.dtype), tuple(thing.shape), thing.requires_grad, _hash([raw])]
     reduce = copyreg.dispatch_table.get(type(thing))
     recipe: Any = reduce(thing) if reduce else thing.__reduce_ex__(4)
     if isinstance(recipe, str):  # known by name, as a cached function is

@@ -21,7 +21,7 @@ from stepwatch._launch.command import Command
 
 ENTRY_WAIT_S = 30  # a network disk that does not answer would hold the view up for ever
 NOT_ENTERED = "stepwatch: cannot put the guard in place"
-NETWORK = "  - loggers, uploads and database servers that use the network, such as wandb or MLflow."
+NETWORK = "  - uploads, database servers, and network loggers such as wandb or MLflow."
 # In the view, this leaves nothing behind. If any of these cannot be written, neither could the script write there.
 WRITE_IN_EACH = "import os, sys\nfor folder in sys.argv[1:]: os.mkdir(os.path.join(folder, os.urandom(8).hex()))"
 
@@ -124,7 +124,7 @@ class DiversionGuard(Guard):
     def description(self) -> list[str]:
         return [
             f"Guard: {self.title}, since this system offers no better one.",
-            "What the script writes or deletes through them, torch.save, safetensors or",
+            "What the script writes or deletes through them, torch, save_pretrained or",
             "sqlite3 goes to scratch space. It cannot guard:",
             "  - native writers, such as h5py, OpenCV, Arrow or LMDB, and other programs that",
             "    the script starts. THESE CHANGE YOUR REAL FILES, with a short run's results.",
@@ -158,9 +158,9 @@ class LandlockGuard(DiversionGuard):
         gaps = "permissions and times" if landlock.version() >= landlock.VERSION_WITH_TRUNCATE else "truncate()"
         return [
             f"Guard: {self.title}. What the script writes",
-            "through Python, torch.save, safetensors or sqlite3 goes to scratch space, and",
+            "through Python, torch, save_pretrained or sqlite3 goes to scratch space, and",
             "any other write fails. It cannot guard:",
-            f"  - files in /dev/shm from native code and other programs, nor {gaps};",
+            f"  - files in /dev/shm, or {gaps}, from native code;",
             NETWORK,
         ]
 

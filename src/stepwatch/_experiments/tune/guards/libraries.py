@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 def divert(diverter: Diverter) -> None:
     after_import("torch", functools.partial(_torch, diverter))
     after_import("safetensors", functools.partial(_safetensors, diverter))
+    after_import("tokenizers", functools.partial(_tokenizers, diverter))
     after_import("sqlite3", functools.partial(_sqlite, diverter))
     after_import("subprocess", lambda subprocess: _wrap(subprocess.Popen, "__init__", 10, "cwd", diverter.for_reading))
     after_import("_winapi", functools.partial(_windows_copy, diverter))
@@ -72,12 +74,24 @@ def _torch(diverter: Diverter, torch: Any) -> None:
         for name in ("save", "_save_for_mobile"):
             _wrap(owner, name, 1, "filename", diverter.for_replacing)
     _wrap(torch._C.PyTorchFileWriter, "__init__", 1, "file_name", diverter.for_replacing)
+    _wrap(torch._C.PyTorchFileReader, "__init__", 1, "file_name", diverter.for_reading)
+    _wrap(torch.autograd.profiler.profile, "export_chrome_trace", 1, "path", diverter.for_replacing)
     _wrap(torch.jit, "load", 0, "f", diverter.for_reading)
 
 
 def _safetensors(diverter: Diverter, safetensors: Any) -> None:
     _wrap(safetensors, "serialize_file", 1, "filename", diverter.for_replacing)
     _wrap(safetensors, "safe_open", 0, "filename", diverter.for_reading)
+
+
+def _tokenizers(diverter: Diverter, tokenizers: Any) -> None:
+    """Hugging Face's Trainer saves the tokenizer with each checkpoint."""
+    tokenizer = tokenizers.Tokenizer
+    with contextlib.suppress(TypeError):  # in a version whose classes cannot be changed, it is any native writer
+        _wrap(tokenizer, "save", 1, "path", diverter.for_replacing)
+        _wrap(tokenizer, "from_file", 0, "path", diverter.for_reading)
+        tokenizer.from_file = staticmethod(tokenizer.from_file)
+        _wrap(tokenizers.models.Model, "save", 1, "folder", diverter.for_replacing)
 
 
 def _sqlite(diverter: Diverter, sqlite3: Any) -> None:
