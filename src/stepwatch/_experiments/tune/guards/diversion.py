@@ -15,7 +15,8 @@ from typing import Any
 
 from stepwatch._experiments.tune.guards import libraries
 from stepwatch._experiments.tune.guards.libraries import sqlite_file
-from stepwatch._experiments.tune.guards.shadow import Shadow, failure, real
+from stepwatch._experiments.tune.guards.real_files import failure, real
+from stepwatch._experiments.tune.guards.shadow import Shadow
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # Audit event → the positions of the paths that it changes, each with that of its folder's descriptor.
@@ -132,7 +133,7 @@ class Diverter:
         name = self.shadow.locate(path, follow, dir_fd)
         if name is None:
             return path
-        self.shadow.note_seen(name)
+        self.shadow.sightings.note(name)
         shown = self.shadow.shown(name)
         return shown if shown != name or self.shadow.is_touched(os.path.dirname(name)) else path
 
@@ -235,8 +236,8 @@ class Diverter:
     def _note_paths_in(self, command: Any) -> None:
         for part in map(os.fsdecode, command if isinstance(command, (list, tuple)) else [command]):
             for word in {part, *WORD.findall(part)}:
-                if os.sep in word:
-                    self.shadow.note_named(os.path.expanduser(word))
+                if os.sep in word and (name := self.shadow.locate(os.path.expanduser(word))):
+                    self.shadow.sightings.note_with_neighbours(name)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event in COMMAND_EVENTS:

@@ -16,7 +16,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from stepwatch._errors import InputError
-from stepwatch._experiments.tune.guards.shadow import FileState, Shadow, state_of
+from stepwatch._experiments.tune.guards.shadow import Shadow
+from stepwatch._experiments.tune.guards.sightings import FileState, state_of
 from stepwatch._experiments.tune.scratch import Scratch
 from stepwatch._words import count
 
@@ -43,7 +44,7 @@ class Tripwire:
 
     def __exit__(self, *_: object) -> None:
         shadow = Shadow(str(self._scratch.folder))
-        before = {**shadow.files_seen(), **self._before}
+        before = {**shadow.sightings.first_states(), **self._before}
         changed = {file for file, state in before.items() if self._is_users(state) and state_of(file) != state}
         if changed:
             changed -= _open_elsewhere()
