@@ -1,7 +1,7 @@
 """A digest of what a function or a config is, which is the same in every process.
 
 A pickle will not do: it holds line numbers, addresses and the order of sets. The user's own functions and classes are
-followed into their code and the values that they use. A library's are known by name.
+followed into their code and the values that they use. A library's are not followed.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ import importlib.util
 import os
 import site
 import sys
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -26,7 +25,7 @@ SIMPLE = frozenset({type(None), bool, int, float, complex, str})
 LIBRARY_FOLDERS = tuple(
     os.path.join(folder, "")
     for folder in (
-        sysconfig.get_path("stdlib"),
+        os.path.dirname(os.__file__),
         site.getusersitepackages(),
         *site.getsitepackages(),
         *stepwatch.__path__,
@@ -119,8 +118,8 @@ def _of_function(function: types.FunctionType) -> list[Any]:
     code = function.__code__
     captured = [_cell_contents(cell) for cell in function.__closure__ or ()]
     if is_library_file(code.co_filename):
-        # A decorator's wrapper holds the user's function, and its options.
-        return [function.__module__, function.__qualname__, captured]
+        # The code tells its lambdas apart. A decorator's wrapper has captured the user's function, and its options.
+        return [function.__module__, function.__qualname__, code, captured]
     read = {each.argval for each in _instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     # Not the script's own path, since a project may be moved.
     used = {name: function.__globals__[name] for name in sorted(read & function.__globals__.keys() - {"__file__"})}
