@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from stepwatch import _format as fmt
-from stepwatch._launch.family import Family
+from stepwatch._launch.family import Family, files_open_for_writing
 
 POLL_S = 0.05
 SAVE_WAIT_S = 3
@@ -65,13 +65,10 @@ class Cut:
 
     def _open_files(self, root: int) -> dict[str, int]:
         """The files that the job has open for writing, with their sizes."""
-        import psutil
-
         found = {}
-        for process in self.family.members(root):
-            with contextlib.suppress(psutil.Error, OSError):
-                for file in process.open_files():
-                    is_output = file.fd in (1, 2) or Path(file.path).suffix == fmt.SUFFIX
-                    if getattr(file, "mode", "w") != "r" and not is_output:  # only Linux gives the mode
-                        found[file.path] = os.stat(file.path).st_size
+        for path, descriptor in files_open_for_writing(self.family.members(root)):
+            is_output = descriptor in (1, 2) or Path(path).suffix == fmt.SUFFIX
+            if not is_output:
+                with contextlib.suppress(OSError):
+                    found[path] = os.stat(path).st_size
         return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -58,6 +59,17 @@ class Family:
         _kill(frozen)
         _wait_for(frozen + janitors)
         _kill(janitors)
+
+
+def files_open_for_writing(processes: Iterable[Process]) -> Iterator[tuple[str, int]]:
+    """Each one's path and descriptor. Only Linux gives the mode, so elsewhere these are all the open files."""
+    import psutil
+
+    for process in processes:
+        with contextlib.suppress(psutil.Error, OSError):
+            for file in process.open_files():
+                if getattr(file, "mode", "w") != "r":
+                    yield file.path, file.fd
 
 
 def kill_tree(pid: int) -> None:

@@ -14,8 +14,7 @@ from typing import Any
 
 BUFFERED = frozenset({io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom})
 
-
-_inherited: set[tuple[int, int]] = set()
+_inherited: set[tuple[int, int]] = set()  # the descriptor and inode of each file that was open at the fork
 
 
 def flush_all() -> None:

@@ -26,7 +26,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from stepwatch import _format as fmt
-from stepwatch._experiments.trials.identity import is_library_file
+from stepwatch._experiments.trials.user_code import is_library_file
 from stepwatch._record import open_files
 
 HELPERS_WAIT_S = 3
@@ -51,7 +51,7 @@ class Inheritance:
     @contextlib.contextmanager
     def being_built(self) -> Iterator[None]:
         """Around the set-up."""
-        # Collecting torch's objects would add most of a second to each trial's exit.
+        # Frozen, torch's many objects are left out of the searches below, and of each trial's last collection.
         gc.freeze()
         frozen = gc.get_freeze_count()
         earlier = {file.descriptor for file in _open_files()}

@@ -208,10 +208,9 @@ class Search:
 
     def _measure_baseline(self) -> Measured:
         try:
-            measured = self._measure_alike({}, self._patience_s({}), "baseline")
+            return self._measure_alike({}, self._patience_s({}), "baseline")
         except Failed as failure:
             raise InputError(f"the script, run again with nothing changed, {failure}") from None
-        return measured
 
     def _measure(self, experiment: Experiment, available_s: float = math.inf) -> Measured | None:
         values = {name: proposal.value for name, proposal in experiment.changes.items()}

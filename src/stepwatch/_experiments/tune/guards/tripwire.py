@@ -19,6 +19,7 @@ from stepwatch._errors import InputError
 from stepwatch._experiments.tune.guards.shadow import Shadow
 from stepwatch._experiments.tune.guards.sightings import FileState, state_of
 from stepwatch._experiments.tune.scratch import Scratch
+from stepwatch._launch.family import files_open_for_writing
 from stepwatch._words import count
 
 # Nearest first, which reaches checkpoints before a data set's files use the number up.
@@ -84,11 +85,7 @@ def _open_elsewhere() -> set[str]:
     """The run's own processes have ended, so these are other programs' logs, or the one that our output goes to."""
     import psutil
 
-    found: set[str] = set()
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            found.update(file.path for file in process.open_files() if getattr(file, "mode", "w") != "r")
-    return found
+    return {path for path, _ in files_open_for_writing(psutil.process_iter())}
 
 
 def _beside(place: str) -> str:
