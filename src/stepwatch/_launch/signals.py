@@ -19,6 +19,7 @@ from collections.abc import Iterable
 # `timeout` signals its child and then the group, and Slurm signals one process after another. What arrives within
 # this time counts as one sending.
 SAME_SENDING_S = 0.1
+MOST_WAITS = 20  # or an endless stream of signals would never be passed on
 WITNESS_PATIENCE_S = 2
 POLL_S = 0.02
 
@@ -89,8 +90,8 @@ class Relay:
         """Returns after a signal, a change in the job's state, or `wait_s`."""
         first = _next_signal(self._signals, wait_s)
         if first is not None:
-            time.sleep(SAME_SENDING_S)
-            for number in self._missed_by(job, [first, *_waiting_signals(self._signals)]):
+            received, for_group = self._gather(first)
+            for number in self._missed_by(job, received, for_group):
                 job.send_signal(number)
         self._stop_if_it_has(job)
 
@@ -102,10 +103,21 @@ class Relay:
         wanted = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, *self._stops}
         signal.pthread_sigmask(signal.SIG_UNBLOCK, wanted - self._blocked_before)
 
-    def _missed_by(self, job: subprocess.Popen[bytes], received: list[int]) -> list[int]:
-        for_group = self._witness.signals_had() if self._witness else set()
-        # Our own copy of a signal that the witness has only just had belongs to this sending too.
-        received = received + _waiting_signals(for_group)
+    def _gather(self, first: int) -> tuple[list[int], set[int]]:
+        """Our signals and the witness's, until a pause, so that the last one too has had time to reach both."""
+        received = [first]
+        for_group: set[int] = set()
+        for _ in range(MOST_WAITS):
+            time.sleep(SAME_SENDING_S)
+            if self._witness is not None:
+                for_group |= self._witness.signals_had()
+            more = _waiting_signals(self._signals)
+            if not more:
+                break
+            received += more
+        return received, for_group
+
+    def _missed_by(self, job: subprocess.Popen[bytes], received: list[int], for_group: set[int]) -> list[int]:
         for number in received:
             if number in self._stops:
                 self._asked_to_stop = number
